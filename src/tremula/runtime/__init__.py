@@ -1,0 +1,1 @@
+"""Runs a Program under a Plan: state, schedules, devices and process groups."""
