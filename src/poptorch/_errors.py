@@ -1,0 +1,73 @@
+"""The SDK's exception types, and the translation of the engine's errors into them."""
+
+from tremula.errors import LossError, TremulaError, describe_source, user_source
+
+__all__ = [
+    "ConfigFileError",
+    "Error",
+    "RecoverableError",
+    "UnrecoverableError",
+    "create_error",
+    "require",
+    "translate",
+]
+
+
+class Error(Exception):
+    """What PopTorch raises for a model, an option or an input that it cannot accept."""
+
+    __module__ = "poptorch.poptorch_core"
+
+    type: str = ""
+    message: str = ""
+    location: str = ""
+    """``file:line`` in the user's program, where it is known."""
+
+
+class RecoverableError(Error):
+    """A hardware fault that a reset would clear. Virtual IPUs have none."""
+
+    __module__ = "poptorch.poptorch_core"
+
+    recovery_action: str = ""
+
+
+class UnrecoverableError(Error):
+    """A permanent hardware fault. Virtual IPUs have none."""
+
+    __module__ = "poptorch.poptorch_core"
+
+
+class ConfigFileError(Exception):
+    """A file of options cannot be read."""
+
+    __module__ = "poptorch.options"
+
+
+def create_error(message: str, source: str | None = None, kind: str = "poptorch_py_error") -> Error:
+    """An Error that ends with the user's line: ``source``, or else the one now running."""
+    source = source or user_source()
+    error = Error(f"'{kind}': {message}{describe_source(source)}")
+    error.type, error.message, error.location = kind, message, source or ""
+    return error
+
+
+def require(condition: object, message: str) -> None:
+    """Raise where the SDK asserts. Unlike ``assert``, this survives ``python -O``."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def translate(error: TremulaError) -> Error:
+    message = error.message
+    if isinstance(error, LossError) and error.found == 0:
+        message = (
+            "Couldn't find a loss in graph! Compute the loss inside forward(), with one of "
+            "PyTorch's loss functions or by passing it through poptorch.identity_loss()."
+        )
+    elif isinstance(error, LossError) and error.found > 1:
+        message = (
+            "Multiple independent losses found in graph. Graph must have one final loss. "
+            "Wrap final graph loss in poptorch.identity_loss."
+        )
+    return create_error(message, error.source, "poptorch_cpp_error")
