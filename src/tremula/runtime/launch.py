@@ -15,14 +15,16 @@ class Launch:
     count: int = 1
     local_index: int = 0
     """The place among the job's processes on this host."""
-    local_count: int = 1
+    local_count: int | None = 1
+    """None if the launcher does not tell. The job is then taken to span hosts."""
     job: str = ""
     """Text that all processes of the job share, and other jobs do not."""
     first_host: str | None = None
     """Where process 0 runs, if the launcher tells."""
 
     def __post_init__(self) -> None:
-        if not (self.index < self.count and self.local_index < self.local_count <= self.count):
+        local_count = self.count if self.local_count is None else self.local_count
+        if not (self.index < self.count and self.local_index < local_count <= self.count):
             raise DeviceError(
                 f"The environment from {self.launcher} contradicts itself: this is process "
                 f"{self.index} of {self.count}, and {self.local_index} of {self.local_count} on "
@@ -56,7 +58,7 @@ def current() -> Launch:
             number("RANK"),
             number("WORLD_SIZE"),
             number("LOCAL_RANK", number("RANK")),
-            number("LOCAL_WORLD_SIZE", _guess_local_count()),
+            number("LOCAL_WORLD_SIZE", 0) or guess_local_count(number("WORLD_SIZE")),
             f"{job}/{number('TORCHELASTIC_RESTART_COUNT', 0)}",
         )
     if "OMPI_COMM_WORLD_SIZE" in environment:
@@ -91,12 +93,10 @@ def current() -> Launch:
     return Launch()
 
 
-def _guess_local_count() -> int:
-    """Schedulers that set only RANK and WORLD_SIZE show several hosts by MASTER_ADDR alone."""
-    address = os.environ.get("MASTER_ADDR", "localhost")
-    if address in ("localhost", "::1") or address.startswith("127."):
-        return number("WORLD_SIZE")
-    return number("LOCAL_RANK", number("RANK")) + 1
+def guess_local_count(count: int) -> int | None:
+    """Where nothing else tells, processes that meet on loopback share a host."""
+    address = os.environ.get("MASTER_ADDR") or "localhost"
+    return count if address in ("localhost", "::1") or address.startswith("127.") else None
 
 
 def _slurm_local_count() -> int:

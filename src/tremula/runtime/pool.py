@@ -179,10 +179,15 @@ def real_devices() -> tuple["torch.device", ...]:
             f"TREMULA_DEVICE is {choice!r}, but PyTorch sees {present} CUDA devices. "
             "Name GPUs that exist, or set it to auto."
         )
+    return tuple(torch.device("cuda", index) for index in _own_share(chosen))
+
+
+def _own_share(gpus: list[int]) -> list[int]:
     place = launch.current()
-    first = place.local_index * len(chosen) // place.local_count
-    last = (place.local_index + 1) * len(chosen) // place.local_count
-    return tuple(torch.device("cuda", index) for index in chosen[first : max(last, first + 1)])
+    if place.local_count is None or place.local_count >= len(gpus):
+        return [gpus[place.local_index % len(gpus)]]
+    first = place.local_index * len(gpus) // place.local_count
+    return gpus[first : (place.local_index + 1) * len(gpus) // place.local_count]
 
 
 class _Locks:

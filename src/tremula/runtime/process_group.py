@@ -88,9 +88,7 @@ def _place(index: int, count: int) -> launch.Launch:
             f"The options describe {count} processes, but no launcher started this one. Use "
             f"`poprun --num-instances {count} ...`, or set MASTER_ADDR and MASTER_PORT in each."
         )
-    if network.address_towards(os.environ.get("MASTER_ADDR") or network.LOOPBACK) is None:
-        return launch.Launch("the options", index, count, index, count)
-    return launch.Launch("the options", index, count)
+    return launch.Launch("the options", index, count, index, launch.guess_local_count(count))
 
 
 def _launcher_has_store() -> bool:

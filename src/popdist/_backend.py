@@ -1,0 +1,89 @@
+"""Communication between instances. The one back end is torch.distributed."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from popdist._context import getInstanceIndex, getNumInstances, sdk_errors
+
+_Result = TypeVar("_Result")
+
+# These describe the whole process, as torch.distributed's default group does.
+_registered = False
+_initialized = False
+
+
+def registerDefaultBackend() -> None:
+    """Choose torch.distributed. ``init`` does this too."""
+    global _registered
+    _registered = True
+
+
+def registerBackend(path: str) -> None:
+    """Back ends that are shared libraries need Poplar, so this raises."""
+    raise RuntimeError(
+        f"The PopDist back end {path!r} needs Poplar, and cannot be loaded. Call popdist.init(), "
+        "after torch.distributed.init_process_group() if you want a back end of your own."
+    )
+
+
+def isBackendRegistered() -> bool:
+    return _registered
+
+
+def isBackendInitialized() -> bool:
+    return _initialized
+
+
+@sdk_errors()
+def init() -> None:
+    """Connect to the other instances. All must call it; calling it again does nothing."""
+    global _initialized
+    registerDefaultBackend()
+    if getNumInstances() > 1:
+        from tremula.runtime import process_group
+
+        process_group.ensure(getInstanceIndex(), getNumInstances())
+    _initialized = True
+
+
+def initializeBackend() -> None:
+    """The same as ``init``."""
+    init()
+
+
+def finalizeBackend() -> None:
+    """Disconnect from the other instances. This also happens when the program ends."""
+    global _initialized
+    if _initialized and getNumInstances() > 1:
+        from tremula.runtime import process_group
+
+        process_group.shut_down()
+    _initialized = False
+
+
+def synchronize() -> None:
+    """Wait until every instance has called this."""
+    init()
+    if getNumInstances() > 1:
+        import torch
+
+        # dist.barrier() would choose NCCL where there is one, and spin on the GPU.
+        torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
+
+
+def execute_on_instances(
+    instances: Iterable[int], function: Callable[..., _Result], /, *args: Any, **kwargs: Any
+) -> _Result | None:
+    """Call ``function`` on some instances, while the others wait for them and get None.
+
+    Every instance must call this. Afterwards all can read a file that ``function`` wrote.
+    """
+    chosen = set(instances)
+    if unknown := chosen.difference(range(getNumInstances())):
+        raise ValueError(
+            f"The job has the instances 0 to {getNumInstances() - 1}, and not {unknown}."
+        )
+    init()
+    result = function(*args, **kwargs) if getInstanceIndex() in chosen else None
+    synchronize()
+    return result

@@ -1,0 +1,7 @@
+"""``python -m tremula.poprun``."""
+
+import sys
+
+from tremula.poprun.main import main
+
+sys.exit(main())
