@@ -1,0 +1,36 @@
+"""Import ONNX models as Programs. ``tremula.onnx.backend`` runs them."""
+
+from tremula.onnx import _operators as _operators  # Fills the standard table.
+from tremula.onnx._dialect import Dialect
+from tremula.onnx._errors import ModelError, NotStaticError, UnknownOperatorError
+from tremula.onnx._importer import Graph, Imported, check_model, import_model, lower
+from tremula.onnx._inference import Inference
+from tremula.onnx._loading import load_model
+from tremula.onnx._lowering import Lowering
+from tremula.onnx._node import Node, Value
+from tremula.onnx._table import STANDARD, Operators
+from tremula.onnx._types import element_type, from_numpy, from_proto, to_numpy, torch_dtype
+
+__all__ = [
+    "STANDARD",
+    "Dialect",
+    "Graph",
+    "Imported",
+    "Inference",
+    "Lowering",
+    "ModelError",
+    "Node",
+    "NotStaticError",
+    "Operators",
+    "UnknownOperatorError",
+    "Value",
+    "check_model",
+    "element_type",
+    "from_numpy",
+    "from_proto",
+    "import_model",
+    "load_model",
+    "lower",
+    "to_numpy",
+    "torch_dtype",
+]

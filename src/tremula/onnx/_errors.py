@@ -1,0 +1,30 @@
+"""The importer's errors. Each names the node or tensor at fault."""
+
+from tremula.errors import TremulaError
+
+
+class ModelError(TremulaError):
+    """The model is corrupt, or asks for something that cannot be done."""
+
+    def __str__(self) -> str:
+        return self.message + (f"\n  In {self.source}" if self.source else "")
+
+
+class UnknownOperatorError(ModelError):
+    """``operators`` holds every (domain, name) that has no implementation."""
+
+    def __init__(
+        self, message: str, source: str | None = None, operators: tuple[tuple[str, str], ...] = ()
+    ) -> None:
+        super().__init__(message, source)
+        self.operators = operators
+
+
+class NotStaticError(ModelError):
+    """A shape or trip count depends on the values of the inputs or state in ``tensors``."""
+
+    def __init__(
+        self, message: str, source: str | None = None, tensors: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(message, source)
+        self.tensors = tensors

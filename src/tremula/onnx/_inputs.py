@@ -1,0 +1,92 @@
+"""Bind a graph's inputs, and with them its symbolic dimensions, to static shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+
+from tremula.onnx._errors import ModelError
+from tremula.onnx._lowering import blaming
+from tremula.onnx._node import Value
+from tremula.onnx._structure import initializers
+from tremula.onnx._types import NARROW, from_numpy, torch_dtype
+
+
+def placeholder(name: str, shape: Sequence[int], dtype: Any) -> Value:
+    """A run-time value. ``dtype`` is PyTorch's, NumPy's or a ``TensorProto.DataType``."""
+    with blaming(lambda: f"tensor {name!r}"):
+        if isinstance(dtype, torch.dtype):
+            return Value(torch.empty(tuple(shape), dtype=dtype, device="meta"), name=name)
+        if not isinstance(dtype, int):
+            dtype = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        tensor = torch.empty(tuple(shape), dtype=torch_dtype(dtype), device="meta")
+        return Value(tensor, dtype if dtype in NARROW else None, name)
+
+
+def fixed(name: str, data: Any) -> Any:
+    """A constant from a tensor or array; a list is a sequence, and None an empty optional."""
+    if data is None or isinstance(data, list):
+        return data and [fixed(name, item) for item in data]
+    if isinstance(data, torch.Tensor):
+        return Value(data.detach().clone())
+    array = np.asarray(data)
+    narrow = placeholder(name, array.shape, array.dtype).narrow
+    return Value(from_numpy(array), narrow)
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def _match(info: onnx.ValueInfoProto, shape: Sequence[int], symbols: dict[Any, int]) -> None:
+    declared = _declared_shape(info)
+    if declared is None:
+        return
+    pairs = list(zip(declared, shape, strict=False))
+    if len(declared) != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+        raise ModelError(f"Input {info.name!r} has shape {declared}, not {list(shape)}.")
+    # Exporters reuse a symbol for sizes that may differ, so only the operators check them.
+    symbols.update((dim, size) for dim, size in pairs if isinstance(dim, str))
+
+
+def bind_inputs(
+    graph: onnx.GraphProto, inputs: Mapping[str, Any] | None, constants: Mapping[str, Any]
+) -> tuple[dict[str, Value], dict[str, Any]]:
+    """The run-time inputs, and a scope with every input. An unbound one fails when read."""
+    infos = {info.name: info for info in graph.input}
+    stored = initializers(graph)
+    if inputs is None:
+        inputs = {name: None for name in infos if name not in stored and name not in constants}
+    for name in (*inputs, *(name for name in constants if name not in stored)):
+        if name not in infos:
+            names = [name for name in infos if name not in stored]
+            raise ModelError(f"The model has no input {name!r}. Its inputs are {names}.")
+    scope: dict[str, Any] = {
+        name: ModelError(f"The outputs depend on input {name!r}, which was not given.")
+        for name in infos
+        if name not in stored
+    }
+    scope.update((name, fixed(name, data)) for name, data in constants.items())
+    symbols: dict[Any, int] = {}
+    for name, given in inputs.items():
+        if given is not None:
+            _match(infos[name], getattr(given, "shape", given), symbols)
+    variables = {}
+    for name, given in inputs.items():
+        shape = getattr(given, "shape", given)
+        if shape is None:
+            declared = _declared_shape(infos[name])
+            shape = declared and [symbols.get(dim, dim) for dim in declared]
+            if shape is None or not all(isinstance(size, int) for size in shape):
+                raise ModelError(f"Input {name!r} has the open shape {shape}. Give its shape.")
+        dtype = getattr(given, "dtype", infos[name].type.tensor_type.elem_type)
+        variables[name] = placeholder(name, shape, dtype)
+    return variables, scope | variables

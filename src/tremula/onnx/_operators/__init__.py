@@ -1,0 +1,25 @@
+"""One module for each family of operators. Importing them fills the standard table."""
+
+from tremula.onnx._operators import (  # noqa: F401
+    activations,
+    attention,
+    casts,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    losses,
+    normalization,
+    pooling,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    selection,
+    sequences,
+    shapes,
+    signal,
+)
