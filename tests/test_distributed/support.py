@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -44,7 +45,9 @@ class Run:
 
     def finish(self, text=None):
         out, err = self.process.communicate(text, timeout=PATIENCE)
-        self.out, self.err = (out or b"").decode(errors="replace"), (err or b"").decode()
+        self.out = out.decode(errors="replace")
+        # PyTorch warns of this on machines that have no name server.
+        self.err = re.sub(r".*hostname of the client socket.*\n", "", err.decode())
         self.status = self.process.returncode
         return self
 

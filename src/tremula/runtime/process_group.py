@@ -1,6 +1,7 @@
 """Starts torch.distributed's default group from whichever launcher started this process."""
 
 import atexit
+import functools
 import os
 import socket
 import threading
@@ -17,8 +18,6 @@ _CONNECT_TIMEOUT = timedelta(minutes=10)
 _guard = threading.Lock()
 _started_by: int | None = None
 """The id of the process in which we, and not the user, started the group."""
-_generation = 0
-"""How many groups came before. A launcher's store outlives them, and keeps their keys."""
 
 
 def ensure(index: int, count: int) -> None:
@@ -27,7 +26,7 @@ def ensure(index: int, count: int) -> None:
     CPU tensors travel by gloo. CUDA tensors travel by NCCL if every process has its own GPU,
     and otherwise by gloo too. A process on its own needs no group, and gets none.
     """
-    global _started_by, _generation
+    global _started_by
     if count == 1:
         return
     with _guard:
@@ -44,7 +43,9 @@ def ensure(index: int, count: int) -> None:
         try:
             server = _open_store(place, host, port, min(timeout, _CONNECT_TIMEOUT))
             server.set_timeout(timeout)
-            store = dist.PrefixStore(f"tremula/{place.job}/{_generation}", server)
+            # The store keeps the keys of earlier groups, and of a script's earlier programs.
+            generation = server.add(f"tremula/{place.job}/joins/{index}", 1)
+            store = dist.PrefixStore(f"tremula/{place.job}/{generation}", server)
             backend = _choose_backend(store, place)
             dist.init_process_group(
                 backend, store=store, rank=index, world_size=count, timeout=timeout
@@ -57,7 +58,6 @@ def ensure(index: int, count: int) -> None:
                 "Check that all have started, or choose another MASTER_ADDR or MASTER_PORT."
             ) from error
         _started_by = os.getpid()
-        _generation += 1
         atexit.unregister(shut_down)
         atexit.register(shut_down)
 
@@ -117,6 +117,7 @@ def _own_address(first_host: str) -> str | None:
     return network.address_towards(first_host) or (outward[0] if outward else None)
 
 
+@functools.cache  # Others may reconnect while process 0 is between two groups.
 def _open_store(place: launch.Launch, host: str, port: int, timeout: timedelta) -> dist.Store:
     if place.index != 0 or _launcher_has_store():
         return dist.TCPStore(host, port, is_master=False, timeout=timeout)

@@ -134,6 +134,9 @@ for check in (reductions, gathers, broadcasts, gradients, popdist_calls):
     check()
 if "--with-optimizer" in sys.argv:  # torch.optim takes seconds to load.
     training_state()
+hvd.shutdown()
+assert not hvd.is_initialized() and not torch.distributed.is_initialized()
+hvd.init()
 if size > 1:
     disagreements()
 lease = pool.acquire(popdist.getNumLocalReplicas(), device_id=popdist.getDeviceId())
