@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -103,6 +104,9 @@ class Graph:
         def function(state: dict[str, Tensor], inputs: list[Tensor]) -> list[Tensor]:
             return self.run(state, inputs, hooks) + [found_gradients[name] for name in gradients]
 
+        for name in (*hooks, *gradients, *([] if loss is None else [loss])):
+            if name not in self.named:
+                raise ModelError(f"Tensor {name!r} was not kept. Name it in lower()'s keep.")
         for name in gradients:
             after(name, functools.partial(watch, name))
         if loss is not None:
@@ -138,6 +142,10 @@ def check_model(model: onnx.ModelProto, dialect: Dialect | None = None) -> None:
     graph = model.graph
     opsets = {**dialect.opsets, **schemas.opsets_of(model)}
     schemas.check_operators(graph.node, opsets, schemas.functions_of(model.functions), dialect)
+    for items in (graph.input, graph.initializer):
+        for name, count in Counter(item.name for item in items).items():
+            if count > 1:
+                raise ModelError(f"The model defines tensor {name!r} {count} times.")
     given = {*initializers(graph), *(info.name for info in graph.input)}
     for node in ordered(graph.node, given):
         for name in given.intersection(node.output):

@@ -49,6 +49,8 @@ def convert(node: Node, x: Tensor, element: int) -> Tensor:
         x = x.float()
     if element in NARROW_RANGES:
         low, high = NARROW_RANGES[element]
+        if x.is_floating_point():  # Out of range is undefined; ONNX's reference gives zero.
+            x = torch.where((x > low - 1) & (x < high + 1), x, 0)
         return (((x.long() - low) & (high - low)) + low).to(dtype)
     if element == TensorProto.FLOAT4E2M1:
         return _to_float4(x.float()).to(dtype)

@@ -90,7 +90,8 @@ def loop(
     true = lowering.constant(True)
     running = true if condition is None else _condition(lowering, node, condition)
     scanned: list[list[Value]] = [[] for _ in body.output[1 + len(carried) :]]
-    last_running, index = true, 0
+    # The body gets unmasked values, so that a counter stays static. Only the results are masked.
+    final, last_running, index = carried, true, 0
     while (limit is None or index < limit) and (not running.static or running.python):
         if not running.static and not bounded:
             raise lowering.not_static(
@@ -100,14 +101,16 @@ def loop(
             raise _too_long()
         with lowering.only_if(node, running):
             again, *results = lowering.graph(node, body, [lowering.constant(index), true, *carried])
-        updated, items = results[: len(carried)], results[len(carried) :]
-        if not running.static:
-            pairs = zip(updated, carried, strict=True)
-            updated = [_select(lowering, node, running, *pair) for pair in pairs]
+        carried, items = results[: len(carried)], results[len(carried) :]
+        if running.static:
+            final = carried
+        else:
+            pairs = zip(carried, final, strict=True)
+            final = [_select(lowering, node, running, *pair) for pair in pairs]
             items = [lowering.emit(_zero_unless, node, running, item) for item in items]
         for column, item in zip(scanned, items, strict=True):
             column.append(item)
-        carried, last_running, index = updated, running, index + 1
+        last_running, index = running, index + 1
         if condition is not None:  # Without one, ONNX ignores the body's condition.
             again = _condition(lowering, node, again)
             if running.static or (again.static and not again.python):
@@ -117,9 +120,9 @@ def loop(
     if not last_running.static and not lowering.dialect.pad_scan_outputs:
         # Raised only if something reads a scan output.
         error = lowering.not_static(node, last_running, "length of a scan output")
-        return (*carried, *[error] * len(scanned))
+        return (*final, *[error] * len(scanned))
     columns = zip(scanned, body.output[1 + len(carried) :], strict=True)
-    return (*carried, *(_stack(lowering, node, items, info) for items, info in columns))
+    return (*final, *(_stack(lowering, node, items, info) for items, info in columns))
 
 
 def unbind(lowering: Lowering, node: Node, x: Value, axis: int) -> list[Value]:

@@ -13,7 +13,14 @@ from tremula.onnx._node import Node
 from tremula.onnx._operators.common import along, axis_of, restored, scalar, signed
 from tremula.onnx._table import row
 
-_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {
+    "none": None,
+    "add": "sum",
+    "mul": "prod",
+    "mean": "mean",
+    "max": "amax",
+    "min": "amin",
+}
 
 
 def _positions(node: Node, indices: Tensor, size: int) -> Tensor:

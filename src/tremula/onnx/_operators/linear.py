@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tremula.onnx._node import Node
@@ -15,14 +16,18 @@ def matmul(node: Node, left: Tensor, right: Tensor) -> Tensor:
 
 @row("Gemm")
 def gemm(node: Node, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    if left.dim() != 2 or right.dim() != 2:
+    if right.dim() != 2 or (left.dim() != 2 and node.version < 29):
         raise ValueError("both operands must be matrices")
-    left = left.t() if node["transA"] else left
+    left = left.mT if node["transA"] and left.dim() > 1 else left
     right = right.t() if node["transB"] else right
     alpha, beta = node["alpha"], node["beta"]
+    bias = bias if beta else None
     if bias is not None and left.is_floating_point():
-        return torch.addmm(bias, left, right, alpha=alpha, beta=beta)
-    result = torch.mm(signed(left), signed(right))
+        if left.dim() == 2:
+            return torch.addmm(bias, left, right, alpha=alpha, beta=beta)
+        if alpha == beta == 1 and bias.shape == right.shape[1:]:
+            return F.linear(left, right.t(), bias)
+    result = torch.matmul(signed(left), signed(right))
     if alpha != 1:
         result = result * alpha
     if bias is not None:

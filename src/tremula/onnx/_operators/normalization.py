@@ -82,7 +82,7 @@ def lp_normalization(node: Node, x: Tensor) -> Tensor:
 def local_response(node: Node, x: Tensor) -> Tensor:
     size = node["size"]
     # PyTorch centres an even window on the other side.
-    squares = x.square().reshape(len(x), 1, x.shape[1], -1)
+    squares = widened(x).square().reshape(len(x), 1, x.shape[1], -1)
     padded = F.pad(squares, (0, 0, (size - 1) // 2, size // 2))
     means = F.avg_pool2d(padded, (size, 1), stride=1).reshape(x.shape)
-    return x / (node["bias"] + node["alpha"] * means).pow(node["beta"])
+    return as_type(x / (node["bias"] + node["alpha"] * means).pow(node["beta"]), x.dtype)

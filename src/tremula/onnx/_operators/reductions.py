@@ -17,6 +17,7 @@ from tremula.onnx._operators.common import (
     orderable,
     scalar,
     signed,
+    widened,
 )
 from tremula.onnx._table import row
 
@@ -61,7 +62,9 @@ _REDUCTIONS: dict[str, Reduce] = {
     "ReduceL1": lambda x, axes: _sum(signed(x).abs(), axes),
     "ReduceL2": _norm,
     "ReduceLogSum": lambda x, axes: in_float(torch.log, _sum(x, axes)),
-    "ReduceLogSumExp": lambda x, axes: in_float(lambda data: data.logsumexp(axes, True), x),
+    "ReduceLogSumExp": lambda x, axes: in_float(
+        lambda data: widened(data).logsumexp(axes, True), x
+    ),
     "ReduceMax": _extreme(largest=True),
     "ReduceMean": _mean,
     "ReduceMin": _extreme(largest=False),

@@ -39,14 +39,14 @@ def _positions(node: Node, axis: _Axis) -> np.ndarray:
     pixels, last = np.arange(axis.new, dtype=np.float64), axis.old - 1
     exact = axis.scale * axis.old
     centred = (pixels + 0.5) / axis.scale - 0.5
-    fractions = pixels / (exact - 1) if exact > 1 else pixels * 0
-    region = (axis.end - axis.start) * (fractions if exact > 1 else fractions + 0.5) + axis.start
+    fractions = pixels / (axis.new - 1) if axis.new > 1 else pixels + 0.5
+    region = (axis.end - axis.start) * fractions + axis.start
     options = {
         "asymmetric": pixels / axis.scale,
-        "align_corners": pixels * last / (exact - 1) if exact > 1 else fractions,
+        "align_corners": pixels * last / max(axis.new - 1, 1),
         "half_pixel": centred,
         "half_pixel_symmetric": centred + axis.old / 2 * (1 - axis.new / exact),
-        "pytorch_half_pixel": centred if axis.new > 1 else fractions,
+        "pytorch_half_pixel": centred if axis.new > 1 else pixels,
         "tf_half_pixel_for_nn": centred + 0.5,
         "tf_crop_and_resize": region * last,
     }
@@ -132,7 +132,7 @@ def resize(node: Node, x: Tensor, roi: Any, scales: Any, sizes: Any) -> Tensor:
             scales = [policy(scales)] * len(old)
             sizes = [math.floor(scales[0] * size + 0.5) for size in old]
     else:  # In float32, as the scales are: 0.7 * 10 must give 7.
-        sizes = (np.float32(scales) * np.float32(old)).astype(np.int64).tolist()
+        sizes = (np.array(scales, np.float32) * np.array(old, np.float32)).astype(np.int64).tolist()
     check_size(sizes)
     crops = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     region = (roi[: len(old)], roi[len(old) :]) if crops and roi else ()

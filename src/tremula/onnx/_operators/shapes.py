@@ -152,7 +152,10 @@ def slice_tensor(node: Node, x: Tensor, starts: Any, ends: Any, axes: Any, steps
 def pad_constant(x: Tensor, begins: list[int], ends: list[int], value: float = 0) -> Tensor:
     """Pads, or with negative amounts crops, the last axes."""
     amounts = [amount for pair in zip(begins[::-1], ends[::-1], strict=True) for amount in pair]
-    return F.pad(x, amounts, value=value) if any(amounts) else x
+    # Growing comes first, because a crop may reach into the other side's padding.
+    for part in ([max(size, 0) for size in amounts], [min(size, 0) for size in amounts]):
+        x = F.pad(x, part, value=value) if any(part) else x
+    return x
 
 
 @row("Pad", static=("pads", "axes"))
