@@ -1,0 +1,1 @@
+"""Tracing, and every use of a private PyTorch API."""

@@ -1,0 +1,102 @@
+"""PyTorch's functionalisation, vectorisation and decompositions, as the engine uses them."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import _functorch
+
+from tremula._torch.tracing import Tracer
+from tremula.graph import Graph, Key, call
+
+
+def functionalize(graph: Graph) -> Graph:
+    """Remove in-place operators. A changed input becomes an output with the same key."""
+    operators: list[Any] = [n.target for n in graph.nodes if n.target is not operator.getitem]
+    if not any(op._schema.is_mutable for op in operators):
+        return graph.extract(graph.outputs)
+    tracer = Tracer()
+
+    def load(key: Key) -> Tensor:
+        if key in graph.constants:
+            return tracer.constant(graph.constants[key])
+        return tracer.input(key, graph.inputs[key].meta["spec"])
+
+    def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer.note = node.meta["note"]
+        return call(node, args, kwargs)
+
+    with tracer.active(gradients=False):
+        wrapped = {key: torch._to_functional_tensor(load(key)) for key in graph.inputs}
+        torch._enable_functionalization(reapply_views=True)
+        try:
+            results = graph.run(wrapped.__getitem__, apply)
+            changed = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
+            results |= {key: tensor for key, tensor in wrapped.items() if changed(tensor)}
+            for tensor in results.values():
+                torch._sync(tensor)
+        finally:
+            torch._disable_functionalization()
+        return tracer.finish({k: torch._from_functional_tensor(t) for k, t in results.items()})
+
+
+def vectorize(function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """``vmap`` over the first axes. Raises RuntimeError where PyTorch would loop instead."""
+    enabled = _functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
+    _functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+    try:
+        return torch.vmap(function)(*tensors)
+    finally:
+        _functorch._set_vmap_fallback_enabled(enabled)  # type: ignore[attr-defined]
+
+
+def decomposition(op: Any) -> Callable[..., Any]:
+    """PyTorch's definition of ``op`` in terms of simpler operators."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]  # type: ignore[index]
+
+
+def bind_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, with defaults."""
+    return {
+        argument.name: (
+            args[position]
+            if position < len(args)
+            else kwargs.get(argument.name, argument.default_value)
+        )
+        for position, argument in enumerate(op._schema.arguments)
+    }
+
+
+def is_custom_function(grad_fn: object) -> bool:
+    """Whether an autograd node belongs to a ``torch.autograd.Function``."""
+    return isinstance(grad_fn, torch.autograd.function.BackwardCFunction)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+@functools.cache
+def in_place_variant(op: Any) -> Any:
+    """``add_`` for ``add``, and so on for element-wise operators; None for any other."""
+    if torch.Tag.pointwise not in getattr(op, "tags", ()) or op.namespace != "aten":
+        return None
+    family = getattr(torch.ops.aten, op._opname + "_", None)
+    variant = getattr(family, op._overloadname, None)
+    if variant is None:
+        return None
+    names = [[argument.name for argument in o._schema.arguments] for o in (op, variant)]
+    return variant if names[0] == names[1] and names[0][0] == "self" else None
+
+
+@contextlib.contextmanager
+def without_autograd() -> Iterator[None]:
+    """For running routines: no gradients, no autocast, and none of their bookkeeping."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        yield

@@ -1,0 +1,247 @@
+"""Records ATen calls on fake tensors as a Graph.
+
+This does the job of ``make_fx`` for static shapes. It exists because the engine needs to
+know each tensor's node while tracing (for gradient rules and annotations), to add inputs
+as they are first needed, and to retrace cheaply, since every transform is a retrace.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from tremula.graph import Apply, Graph, Key, Spec, call, tensors_in, value
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+UNSUPPORTED = (UnsupportedOperatorException, NotImplementedError)
+
+_current: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
+
+
+def current_tracer() -> "Tracer | None":
+    return _current.get()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, for as long as they live."""
+    return tensor.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Suspend tracing, so that operators compute."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def mutated_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    written = [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return list(tensors_in(written))
+
+
+def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
+    """Apply ``function`` to the tensors in an operator's arguments."""
+    if isinstance(values, Tensor):
+        return function(values)
+    if isinstance(values, dict):
+        return {name: map_tensors(function, item) for name, item in values.items()}
+    if isinstance(values, list):
+        return [map_tensors(function, item) for item in values]
+    if isinstance(values, tuple):
+        return tuple(map_tensors(function, item) for item in values)
+    return values
+
+
+class Tracer(TorchDispatchMode):
+    """Inside ``with tracer.active()``, torch calls are recorded instead of computed."""
+
+    def __init__(self, device: torch.device = CPU, parent: "Tracer | None" = None) -> None:
+        super().__init__()
+        self.device = device
+        self.note: Any = None
+        """Attached to each node that is recorded."""
+        self.graph = fx.Graph()
+        self.inputs: dict[Key, Tensor] = {}
+        self.captured: list[Tensor] = []
+        """The parent's tensors that this trace has used, as inputs of kind ``captured``."""
+        self.constants: dict[Key, Tensor] = {}
+        self._fake_mode: FakeTensorMode = (
+            parent._fake_mode if parent else FakeTensorMode(allow_non_fake_inputs=True)
+        )
+        self._has_parent = parent is not None
+        self._input_nodes: dict[Key, fx.Node] = {}
+        # Both hold on to their tensors, or ids would be reused.
+        self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
+        self._lifted: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Saves importing Dynamo, which takes seconds.
+
+    @contextlib.contextmanager
+    def active(self, gradients: bool = True) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with (
+                _disable_current_modes(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(gradients),
+                torch.autograd.set_multithreading_enabled(False),
+                self._fake_mode,
+                self,
+            ):
+                yield
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def noting(self, note: Any) -> Iterator[None]:
+        previous, self.note = self.note, note
+        try:
+            yield
+        finally:
+            self.note = previous
+
+    @contextlib.contextmanager
+    def below_dispatcher(self) -> Iterator[None]:
+        """Operators give fake results, and only ``record`` adds to the graph."""
+        with real_tensors(), torch.no_grad(), self._fake_mode:
+            yield
+
+    def input(self, key: Key, spec: Spec) -> Tensor:
+        """The input named ``key``, which is made on first use."""
+        if key not in self.inputs:
+            with self.below_dispatcher():
+                self._add_input(key, spec.empty(self.device))
+        return self.inputs[key]
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """The input that stands for a real tensor, with the value that it has now."""
+        if id(tensor) not in self._lifted:
+            key = Key("constant", len(self.constants))
+            with real_tensors():
+                self.constants[key] = tensor.detach().to(CPU).contiguous().clone()
+            self._lifted[id(tensor)] = (tensor, self.input(key, Spec.of(self.constants[key])))
+        return self._lifted[id(tensor)][1]
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        if not is_fake(tensor):
+            tensor = self.constant(tensor)
+        if id(tensor) not in self._nodes:
+            if not self._has_parent:
+                raise NotImplementedError("it uses a tensor that an earlier compilation left over")
+            self._add_input(Key("captured", len(self.captured)), tensor)
+            self.captured.append(tensor)
+        return self._nodes[id(tensor)][1]
+
+    def bind(self, tensor: Tensor, node: fx.Node) -> None:
+        """From now on, uses of ``tensor`` are uses of ``node``."""
+        self._nodes[id(tensor)] = (tensor, node)
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._nodes.values()]
+
+    def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """Add one call to the graph. Only for use below the dispatcher."""
+        args, kwargs = map_tensors(lambda t: t if is_fake(t) else self.constant(t), (args, kwargs))
+        operands = map_tensors(self.node, (args, kwargs))
+        result = op(*args, **kwargs)
+        if next(tensors_in(result), None) is not None or op._schema.is_mutable:
+            self._track(result, self.graph.call_function(op, *operands))
+        return result
+
+    def finish(self, outputs: Mapping[Key, Tensor], prune: bool = True) -> Graph:
+        """The Graph that computes ``outputs``. Prune only a graph without in-place operators."""
+        results = {key: self.node(tensor) for key, tensor in outputs.items()}
+        nodes = tuple(node for node in self.graph.nodes if node.op == "call_function")
+        graph = Graph(nodes, dict(self._input_nodes), results, dict(self.constants))
+        return graph.extract(results) if prune else graph
+
+    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.record(op, *args, **kwargs)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
+        with torch._C.DisableTorchFunction():
+            if op is aten.lift_fresh.default and not is_fake(args[0]):
+                return self._literal(args[0])
+            return self.dispatch(op, args, kwargs or {})
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """``torch.tensor(...)``: a fresh tensor, which the caller may change."""
+        if tensor.dim():
+            return self.dispatch(aten.clone.default, (self.constant(tensor),), {})
+        with real_tensors():
+            number = tensor.item()
+        options = {"dtype": tensor.dtype, "device": self.device}
+        return self.dispatch(aten.full.default, ([], number), options)
+
+    def _add_input(self, key: Key, tensor: Tensor) -> None:
+        self.inputs[key] = tensor
+        with self.graph.inserting_before(None):
+            self._input_nodes[key] = self.graph.placeholder("x")
+        self._track(tensor, self._input_nodes[key])
+        self._input_nodes[key].meta["spec"] = Spec.of(tensor)  # Survives t_() and the like.
+
+    def _track(self, result: Any, node: fx.Node) -> None:
+        node.meta.update(val=result, note=self.note)
+        if isinstance(result, Tensor):
+            self.bind(result, node)
+        elif isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                if isinstance(item, Tensor):
+                    self._track(item, self.graph.call_function(operator.getitem, (node, index)))
+
+
+def retrace(
+    graph: Graph,
+    apply: Apply = call,
+    spec: Callable[[Spec], Spec] = lambda spec: spec,
+    extra: Callable[[], Mapping[Key, Tensor]] = dict,
+) -> Graph:
+    """Trace ``graph`` again, with ``apply`` computing each node.
+
+    New nodes inherit the note of the node that they replace. ``spec`` may change the
+    inputs, and ``extra``, called last, adds outputs.
+    """
+    tracer = Tracer()
+
+    def load(key: Key) -> Tensor:
+        old = Spec.of(value(graph.inputs[key]))
+        if key in graph.constants:
+            return tracer.constant(graph.constants[key]).to(spec(old).dtype)
+        return tracer.input(key, spec(old))
+
+    def noted(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer.note = node.meta["note"]
+        return apply(node, args, kwargs)
+
+    with tracer.active(gradients=False):
+        return tracer.finish({**graph.run(load, noted), **extra()})

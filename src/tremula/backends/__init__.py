@@ -1,0 +1,1 @@
+"""Two ways to run a routine, with one meaning: directly, or compiled by Inductor."""

@@ -1,0 +1,56 @@
+"""A routine as an FX module that takes its arguments in order and writes slots in place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tremula.graph import is_view
+from tremula.transforms.routine import Routine
+
+aten = torch.ops.aten
+Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""Takes a routine's arguments, and returns its results."""
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that owns the memory of ``node``'s result."""
+    while node.op == "call_function" and is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def to_fx(routine: Routine) -> fx.Graph:
+    graph, source = fx.Graph(), routine.graph
+    arguments = {key: graph.placeholder(f"a{i}") for i, key in enumerate(routine.arguments)}
+    copies = {node: arguments[key] for key, node in source.inputs.items()}
+    for node, copy in copies.items():
+        copy.meta["val"] = node.meta["val"]
+    for node in source.nodes:
+        if node.target in (aten.detach.default, aten.alias.default):
+            copies[node] = copies[node.all_input_nodes[0]]
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+
+    def add(op: Any, *args: fx.Node) -> fx.Node:
+        node = graph.call_function(op, args)
+        node.meta["val"] = args[-1].meta["val"]
+        return node
+
+    written = {arguments[key] for key in routine.writes}
+    values = {}
+    for key, node in source.outputs.items():
+        node = copies[node]
+        # Nothing may still be a view of a slot that is about to change, or that the caller owns.
+        base = base_of(node)
+        borrowed = base in written if key in routine.writes else base.op == "placeholder"
+        values[key] = add(aten.clone.default, node) if borrowed else node
+    for key in routine.writes:
+        add(aten.copy_.default, arguments[key], values[key])
+    graph.output(tuple(values[key] for key in routine.results))
+    return graph
+
+
+def to_module(graph: fx.Graph) -> fx.GraphModule:
+    return fx.GraphModule(torch.nn.Module(), graph)

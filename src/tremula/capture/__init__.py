@@ -1,0 +1,15 @@
+"""Turns an ``nn.Module``, or any function of tensors, into a Program."""
+
+from tremula.capture.function import capture
+from tremula.capture.module import capture_module
+from tremula.capture.scope import gradient_of, is_capturing, recompute, set_block, source
+
+__all__ = [
+    "capture",
+    "capture_module",
+    "gradient_of",
+    "is_capturing",
+    "recompute",
+    "set_block",
+    "source",
+]

@@ -1,0 +1,175 @@
+"""Captures a function of state and inputs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from tremula._torch.functional import functionalize, gradient_hooks
+from tremula._torch.tracing import is_fake, retrace
+from tremula.capture.recorder import Recorder
+from tremula.errors import CaptureError, LossError, PlanError, user_source
+from tremula.graph import Graph, Key, Spec, ancestors, call, is_view, tensors_in
+from tremula.plan import Grouping
+from tremula.program import LOSS, Block, Program, note
+
+aten = torch.ops.aten
+Function = Callable[[dict[str, Tensor], list[Tensor]], Sequence[Tensor]]
+
+
+def capture(
+    function: Function,
+    state: Mapping[str, Tensor],
+    inputs: Sequence[Tensor],
+    *,
+    trainable: Collection[str] = (),
+    training: bool,
+    groups: Mapping[str, Grouping] = {},
+    replicas: int = 1,
+    retype: Callable[[torch.dtype], torch.dtype] = lambda dtype: dtype,
+) -> Program:
+    """Run ``function(state, inputs)`` once, on fake tensors, and return what it computed.
+
+    Args:
+        inputs: Examples of one micro-batch. Only shapes and types are read.
+        groups: The state that differs between groups of replicas, and has a leading axis for it.
+        replicas: How many there are, over all processes.
+        retype: The type in which the function sees a tensor of each type.
+    """
+    recorder = Recorder(replicas)
+    state_specs = {
+        name: Spec(_replica_shape(name, tensor, groups.get(name), replicas), retype(tensor.dtype))
+        for name, tensor in state.items()
+    }
+    input_specs = tuple(Spec(tuple(tensor.shape), retype(tensor.dtype)) for tensor in inputs)
+    hooks = {name: gradient_hooks(state[name]) for name in trainable if training}
+    with recorder.active(), _GradientRules(recorder):
+        fake_state = {
+            name: (recorder.parameter if name in trainable else recorder.input)(
+                Key("state", name), spec
+            )
+            for name, spec in state_specs.items()
+        }
+        fake_inputs = [recorder.input(Key("input", i), spec) for i, spec in enumerate(input_specs)]
+        for name, tensor_hooks in hooks.items():
+            for hook in reversed(tensor_hooks):
+                recorder.add_hook(fake_state[name], hook)
+        results = list(function(dict(fake_state), list(fake_inputs)))
+    gradient_outputs = {
+        index: recorder.watched[id(result)][1]
+        for index, result in enumerate(results)
+        if id(result) in recorder.watched
+    }
+    outputs = {Key("output", index): result for index, result in enumerate(results)}
+    raw = recorder.finish(outputs, prune=False)
+    # Marks are outputs for now, because a loss trains whether or not it is returned.
+    if training:
+        marks = {Key("mark", index): mark for index, mark in enumerate(_loss_marks(raw))}
+        raw = replace(raw, outputs={**raw.outputs, **marks})
+    graph = _without_copies(functionalize(raw))
+    if training:
+        graph = _choose_loss(graph)
+    return Program(
+        graph,
+        input_specs,
+        tuple(Spec(tuple(result.shape), result.dtype) for result in results),
+        state_specs,
+        parameters=frozenset(trainable if training else ()),
+        groups=dict(groups),
+        replicas=replicas,
+        gradient_rules=tuple(map(_without_copies, recorder.gradient_rules)),
+        gradient_outputs=gradient_outputs,
+        blocks=_blocks(graph),
+    )
+
+
+class _GradientRules(TorchFunctionMode):
+    """Tells the recorder about gradient code that the dispatcher never sees."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            self._recorder.resolve(tensor)
+        if function is Tensor.register_hook and is_fake(args[0]):
+            self._recorder.add_hook(*args)
+        elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            if Spec.of(args[0]).shape != args[1].shape:
+                raise CaptureError(
+                    "Assigning to .data cannot change a tensor's shape in a compiled model. "
+                    "Use a new tensor instead.",
+                    user_source(),
+                )
+            args[0].data.copy_(args[1].detach())
+            return None
+        return function(*args, **(kwargs or {}))
+
+
+def _replica_shape(
+    name: str, tensor: Tensor, grouping: Grouping | None, replicas: int
+) -> tuple[int, ...]:
+    if grouping is None:
+        return tuple(tensor.shape)
+    count = grouping.count(replicas)
+    if tensor.shape[:1] != (count,):
+        raise PlanError(
+            f"{name} has a value for each of {count} groups of replicas, so its first dimension "
+            f"must be {count}, but its shape is {list(tensor.shape)}."
+        )
+    return tuple(tensor.shape[1:])
+
+
+def _loss_marks(graph: Graph) -> list[fx.Node]:
+    return [n for n in graph.nodes if note(n).loss and n.target is aten.clone.default]
+
+
+def _without_copies(graph: Graph) -> Graph:
+    """Replace what ``copy_`` functionalises to, which has no derivative, by a broadcast."""
+
+    def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target is aten.copy.default:
+            return args[1].to(args[0].dtype).expand(args[0].shape).contiguous()
+        return call(node, args, kwargs)
+
+    return retrace(graph, apply) if graph.uses({aten.copy.default}) else graph
+
+
+def _choose_loss(graph: Graph) -> Graph:
+    """Make the one mark that feeds no other the loss."""
+    marks = _loss_marks(graph)
+    feeding = ancestors(operand for mark in marks for operand in mark.all_input_nodes)
+    final = [mark for mark in marks if mark not in feeding]
+    if not final:
+        raise LossError("Couldn't find a loss in graph!", user_source())
+    if len(final) > 1:
+        raise LossError(
+            "Multiple independent losses found in graph. Graph must have one final loss.",
+            note(final[-1]).source,
+            len(final),
+        )
+    outputs = {key: node for key, node in graph.outputs.items() if key.kind != "mark"}
+    return graph.extract({**outputs, LOSS: final[0]})
+
+
+def _blocks(graph: Graph) -> tuple[Block, ...]:
+    blocks = {block for node in graph.nodes if (block := note(node).block) is not None}
+    variable = {node for key, node in graph.inputs.items() if key not in graph.constants}
+    for node in graph.nodes if blocks else ():
+        if variable.isdisjoint(node.all_input_nodes):
+            continue
+        variable.add(node)
+        computes = not is_view(node) and getattr(node.target, "namespace", None) == "aten"
+        if computes and note(node).block is None:
+            raise CaptureError(
+                "No active Block, all the ops must belong to a Block. Start the first block "
+                "before this operator, or move the operator into one.",
+                note(node).source,
+            )
+    return tuple(sorted(blocks, key=lambda block: (block.phase or 0, block.stage, block.ipu)))

@@ -1,0 +1,121 @@
+"""Captures an ``nn.Module``."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tremula._torch.tracing import is_fake
+from tremula.capture.function import capture
+from tremula.capture.habits import ipu_habits
+from tremula.errors import CaptureError, user_source
+from tremula.graph import tensors_in
+from tremula.plan import Grouping
+from tremula.program import Program
+
+_NORMALISATIONS = nn.modules.batchnorm._NormBase
+
+
+def capture_module(
+    module: nn.Module | None,
+    call: Callable[[list[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    *,
+    training: bool,
+    groups: Mapping[str, Grouping] = {},
+    replicas: int = 1,
+) -> Program:
+    """Capture ``call(inputs)``, with the module's parameters and buffers as state.
+
+    The module is left as it was. The code runs with an IPU's habits: see ``ipu_habits``.
+    """
+    module = nn.Module() if module is None else module
+    state: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    names = {id(tensor): name for name, tensor in state.items()}
+    for name, tensor in state.items():
+        if nn.parameter.is_lazy(tensor):
+            raise CaptureError(
+                f"{name} belongs to a lazy module and has no shape yet. Call the model once on "
+                "the CPU before compiling it.",
+                user_source(),
+            )
+
+    def function(fakes: dict[str, Tensor], fake_inputs: list[Tensor]) -> Sequence[Tensor]:
+        with _substituted(module, {key: fakes[name] for key, name in names.items()}), ipu_habits():
+            return call(fake_inputs)
+
+    program = capture(
+        function,
+        state,
+        inputs,
+        trainable={name for name, weight in module.named_parameters() if weight.requires_grad},
+        training=training,
+        groups=groups,
+        replicas=replicas,
+        retype=lambda dtype: torch.float32 if dtype == torch.float64 else dtype,
+    )
+    statistics = frozenset(
+        names[id(buffer)]
+        for layer in module.modules()
+        if isinstance(layer, _NORMALISATIONS)
+        for buffer in layer.buffers(recurse=False)
+    )
+    return replace(program, statistics=statistics & set(program.written))
+
+
+@contextlib.contextmanager
+def _substituted(module: nn.Module, fakes: Mapping[int, Tensor]) -> Iterator[None]:
+    """Put fake tensors in place of the real ones, and check that they stay there."""
+    tables: list[tuple[str, str, dict[str, Any], dict[str, Any]]] = [
+        (kind, f"{path}." if path else "", table, dict(table))
+        for path, layer in module.named_modules()
+        for kind, table in (("Buffer", layer._buffers), ("Parameter", layer._parameters))
+    ]
+    attributes = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
+    try:
+        for _, _, table, originals in tables:
+            table.update({name: fakes[id(t)] for name, t in originals.items() if t is not None})
+        for current, originals in attributes:  # Such as a weight that is also kept in a list.
+            current.update({name: _swap(item, fakes) for name, item in originals.items()})
+        yield
+        for kind, prefix, table, originals in tables:
+            for name, original in originals.items():
+                if original is not None and table.get(name) is not fakes[id(original)]:
+                    raise _rebinding(kind, prefix + name, removed=table.get(name) is None)
+    finally:
+        for _, _, table, originals in tables:
+            table.clear()
+            table.update(originals)
+        for current, originals in attributes:
+            _forget_fakes(current, originals)
+
+
+def _swap(item: Any, fakes: Mapping[int, Tensor]) -> Any:
+    if type(item) in (list, tuple) and any(id(element) in fakes for element in item):
+        return type(item)(fakes.get(id(element), element) for element in item)
+    return fakes.get(id(item), item)
+
+
+def _forget_fakes(attributes: dict[str, Any], originals: Mapping[str, Any]) -> None:
+    """Undo what ``forward`` stored on a module, such as a cache, if it holds fake tensors."""
+    for name, item in list(attributes.items()):
+        if name == "_flat_weight_refs" or any(map(is_fake, tensors_in(item))):
+            if name in originals:
+                attributes[name] = originals[name]
+            else:
+                del attributes[name]
+
+
+def _rebinding(kind: str, name: str, removed: bool) -> CaptureError:
+    if removed:
+        message = f"{kind} {name} is removed from the model when calling the forward method."
+    else:
+        message = (
+            f"{kind} {name} is reassigned within the model when calling the forward method. "
+            f"This is not supported. Consider using self.{name}.copy_(src) to copy data from a "
+            "source tensor, where src is the name of the source tensor."
+        )
+    return CaptureError(message, user_source())

@@ -1,0 +1,288 @@
+"""The tracer for users' code. It writes down what autograd would do as part of the graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tremula._torch.functional import functionalize, is_custom_function
+from tremula._torch.tracing import (
+    DATA_DEPENDENT,
+    UNSUPPORTED,
+    Tracer,
+    is_fake,
+    map_tensors,
+    mutated_arguments,
+    real_tensors,
+    storage_id,
+)
+from tremula.capture.operators import REPLACEMENTS, harmonize
+from tremula.errors import CaptureError, user_source
+from tremula.graph import Graph, Key, Spec, call, tensors_in, value
+from tremula.ops import primitives
+from tremula.program import Note
+
+aten = torch.ops.aten
+Backward = Callable[..., Sequence[Tensor | None]]
+
+
+class Recorder(Tracer):
+    """Records a forward pass so that differentiating the graph equals differentiating it.
+
+    A graph has no ``no_grad``, ``.data``, custom backward functions or hooks. So wherever
+    autograd would stop, the graph gets a ``detach``, and wherever it would run the user's
+    code, a ``with_gradient`` node.
+    """
+
+    def __init__(self, replicas: int, parent: "Recorder | None" = None) -> None:
+        super().__init__(parent=parent)
+        self.note: Note = Note()
+        self.replicas = replicas
+        self.gradient_rules: list[Graph] = []
+        self.watched: dict[int, tuple[Tensor, int]] = {}
+        """By id: each stand-in for a gradient, and the number of its ``watch`` node."""
+        self._parameters: set[int] = set()
+        self._owners: dict[int, Tensor] = {}  # The first tensor seen in each storage.
+        self._carrying: set[int] = set()  # Storages whose values a gradient may flow through.
+        self._known: set[int] = set()  # Storages whose values follow from constants alone.
+        self._known_nodes: list[fx.Node] = []
+        self._overwritten: dict[tuple[Any, int], Tensor] = {}
+        self._resolved: set[Any] = set()
+
+    def parameter(self, key: Key, spec: Spec) -> Tensor:
+        """An input that gradients flow to."""
+        tensor = self.input(key, spec).requires_grad_()
+        self._parameters.add(id(tensor))
+        self._owners[storage_id(tensor)] = tensor
+        self._carrying.add(storage_id(tensor))
+        return tensor
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        fake = super().constant(tensor)
+        self._known.add(storage_id(fake))
+        return fake
+
+    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = self.note.source or user_source()
+        try:
+            if op is aten._local_scalar_dense.default and self._is_known(args[0]):
+                return self._evaluate(args[0])
+            with self.noting(replace(self.note, source=source)):
+                return self._with_autograd(op, args, kwargs)
+        except DATA_DEPENDENT:
+            raise CaptureError(_data_dependence(op), source) from None
+        except UNSUPPORTED as error:
+            raise CaptureError(
+                f"The operator {op} cannot be captured: {error}. Write it with other operators "
+                "or, if it is your own, describe its results with torch.library.register_fake.",
+                source,
+            ) from error
+
+    def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        known = (
+            torch.Tag.nondeterministic_seeded not in op.tags
+            and op.namespace != "tremula"
+            and all(map(self._is_known, tensors_in((args, kwargs))))
+        )
+        last = next(iter(reversed(self.graph.nodes)), None)
+        result = super().record(op, *args, **kwargs)
+        for tensor in tensors_in((result, mutated_arguments(op, args, kwargs))):
+            self._owners.setdefault(storage_id(tensor), tensor)
+            (self._known.add if known else self._known.discard)(storage_id(tensor))
+        if known:
+            self._known_nodes += _nodes_after(self.graph, last)
+        return result
+
+    def _with_autograd(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.detach.default:
+            # Autograd also calls this to save a tensor. Whether it detaches shows at its uses.
+            return self.record(aten.alias.default, args[0])
+        targets = mutated_arguments(op, args, kwargs)
+        if not all(map(is_fake, targets)):
+            raise CaptureError(
+                "The model changes a tensor that is neither an input, a parameter nor a buffer, "
+                "so the change would be lost. Register the tensor with register_buffer().",
+                self.note.source,
+            )
+        hidden = [self._before_hidden_write(t) for t in targets if self._hides_write(t)]
+        carries = False
+
+        def operand(tensor: Tensor) -> Tensor:
+            nonlocal carries
+            if not is_fake(tensor) or storage_id(tensor) not in self._carrying:
+                return tensor
+            if torch.is_grad_enabled() and self._is_attached(tensor):
+                carries = True
+                return tensor
+            if any(tensor is target for target in targets):
+                return tensor
+            return self.record(aten.detach.default, tensor)
+
+        args, kwargs = map_tensors(operand, (args, kwargs))
+        if op in REPLACEMENTS:
+            result = REPLACEMENTS[op](self.record, *args, **kwargs)
+        else:
+            result = self.record(op, *harmonize(self.record, op, args), **kwargs)
+        if carries:
+            self._carrying.update(map(storage_id, tensors_in(result)))
+        for owner, old in hidden:
+            self._after_hidden_write(owner, old)
+        return result
+
+    def _is_attached(self, tensor: Tensor) -> bool:
+        if not tensor.requires_grad:
+            return False
+        return id(tensor) in self._parameters or tensor.grad_fn is not None
+
+    def _hides_write(self, target: Tensor) -> bool:
+        """Whether autograd does not see this write, as in ``x.data.clamp_()``."""
+        owner = self._owners.get(storage_id(target))
+        seen = torch.is_grad_enabled() and self._is_attached(target)
+        return owner is not None and not seen and self._is_attached(owner)
+
+    def _before_hidden_write(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        owner = self._owners[storage_id(target)]
+        old = self.record(aten.clone.default, owner)
+        self._overwritten.setdefault((owner.grad_fn, owner.output_nr), old)
+        return owner, old
+
+    def _after_hidden_write(self, owner: Tensor, old: Tensor) -> None:
+        """Give ``owner`` its new value, and the gradient of its old one."""
+        zero = self.record(aten.sub.Tensor, old, self.record(aten.detach.default, old))
+        new = self.record(aten.add.Tensor, self.record(aten.detach.default, owner), zero)
+        self.record(aten.copy_.default, owner, new)
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        return not is_fake(tensor) or storage_id(tensor) in self._known
+
+    def _evaluate(self, tensor: Tensor) -> Any:
+        """The number in a tensor that was computed from constants."""
+        result = {Key("output"): self.node(tensor)}
+        inputs = {key: self.node(self.inputs[key]) for key in self.constants}
+        graph = Graph(tuple(self._known_nodes), inputs, result, self.constants)
+        with real_tensors():
+            return graph.run(self.constants.__getitem__, call)[Key("output")].item()
+
+    def resolve(self, tensor: Tensor) -> None:
+        """If ``tensor`` came from a custom autograd Function, record its backward method."""
+        function: Any = tensor.grad_fn if is_fake(tensor) and tensor.requires_grad else None
+        if not is_custom_function(function) or function in self._resolved:
+            return
+        self._resolved.add(function)
+        outputs = {t.output_nr: t for t in self.tensors() if t.grad_fn is function}
+        wanted = [index for index, needed in enumerate(function.needs_input_grad) if needed]
+        inputs = [self._tensor_at(edge) for edge in function.next_functions if edge[0] is not None]
+        for source in inputs:
+            self.resolve(source)
+
+        def backward(*gradients: Tensor) -> list[Tensor | None]:
+            given = dict(zip(outputs, gradients, strict=True))
+            results = function.apply(
+                *(
+                    given[index] if index in given else _zeros(metadata)
+                    for index, metadata in enumerate(function._input_metadata)
+                )
+            )
+            results = results if isinstance(results, tuple) else (results,)
+            return [results[index] for index in wanted]
+
+        values = list(outputs.values())
+        for old, new in zip(values, self._with_gradient(values, inputs, backward), strict=True):
+            self.bind(old, self.node(new))
+            self._carrying.add(storage_id(old))
+
+    def _tensor_at(self, edge: tuple[Any, int]) -> Tensor:
+        if hasattr(edge[0], "variable"):
+            return edge[0].variable
+        if edge in self._overwritten:
+            return self._overwritten[edge]
+        return next(t for t in self.tensors() if (t.grad_fn, t.output_nr) == edge)
+
+    def add_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+        """Pass the gradient of ``tensor`` through ``hook``."""
+
+        def backward(gradient: Tensor) -> list[Tensor | None]:
+            result = hook(gradient)
+            return [gradient if result is None else result]
+
+        self._intercept(tensor, lambda: self._with_gradient([tensor], [tensor], backward)[0])
+
+    def watch(self, tensor: Tensor) -> Tensor:
+        number = len(self.watched)
+        self._intercept(tensor, lambda: self._record_directly(primitives.watch, tensor, number))
+        stand_in = torch.zeros_like(tensor)
+        self.watched[id(stand_in)] = (stand_in, number)
+        return stand_in
+
+    def _with_gradient(
+        self, values: list[Tensor], inputs: list[Tensor], backward: Backward
+    ) -> list[Tensor]:
+        rule = Recorder(self.replicas, parent=self)
+        with rule.active(gradients=False):
+            gradients = [rule.input(Key("gradient", i), Spec.of(t)) for i, t in enumerate(values)]
+            results = {
+                Key("output", index): torch.zeros_like(source) if result is None else result
+                for index, (source, result) in enumerate(
+                    zip(inputs, backward(*gradients), strict=True)
+                )
+            }
+        self.gradient_rules.append(functionalize(rule.finish(results, prune=False)))
+        number = len(self.gradient_rules) - 1
+        return self._record_directly(
+            primitives.with_gradient, values, inputs, rule.captured, number
+        )
+
+    def _record_directly(self, op: Any, *args: Any) -> Any:
+        with self.below_dispatcher():
+            return self.record(op.default, *args)
+
+    def _intercept(self, tensor: Tensor, build: Callable[[], Tensor]) -> None:
+        """Replace ``tensor`` by ``build()``, in the uses that it already has too."""
+        old = self.node(tensor)
+        users, last = list(old.users), next(iter(reversed(self.graph.nodes)))
+        new = self.node(build())
+        added = _nodes_after(self.graph, last)
+        if users:
+            if any(n not in added and n is not old for a in added for n in a.all_input_nodes):
+                raise CaptureError(
+                    "A gradient hook that reads other tensors must be registered before its "
+                    "tensor is used. Call register_hook() straight after computing the tensor.",
+                    user_source(),
+                )
+            first = min(users)
+            for node in added:
+                node.meta["note"] = replace(first.meta["note"], loss=False)
+                first.prepend(node)
+            for user in users:
+                user.replace_input_with(old, new)
+        self.bind(tensor, new)
+        self._known.discard(storage_id(value(old)))
+
+
+def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
+    """The calls that were recorded after ``last``."""
+    nodes = []
+    for node in reversed(graph.nodes):
+        if node is last or node.op != "call_function":
+            break
+        nodes.append(node)
+    return nodes[::-1]
+
+
+def _zeros(metadata: Any) -> Tensor:
+    return torch.zeros(metadata.shape, dtype=metadata.dtype)
+
+
+def _data_dependence(op: Any) -> str:
+    if torch.Tag.dynamic_output_shape in op.tags:
+        return (
+            f"The shape of the result of {op} depends on tensor values, but a compiled model has "
+            "static shapes. Keep the shape and mask instead, for example with torch.where()."
+        )
+    return (
+        "The model reads a tensor's value in Python (an `if`, item(), int() or the like), but "
+        "forward() runs only once, at compilation, when values are unknown. Compute both "
+        "alternatives and choose with torch.where(), or return the tensor and read it outside."
+    )

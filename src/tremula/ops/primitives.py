@@ -1,0 +1,42 @@
+"""Operators that exist only inside a Program. Lowering gives them their meaning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("tremula", "DEF")
+
+
+def _define(schema: str, result: Callable[..., Any]) -> None:
+    """Declare an operator. ``result`` gives only the shapes and types of its results."""
+    _library.impl(_library.define(schema), result, "Meta")
+
+
+def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    mean = x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    return torch.empty_like(x), mean, torch.empty_like(mean)
+
+
+# Normalises by the batch's own statistics; also returns its mean and biased variance.
+_define(
+    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
+    _batch_norm,
+)
+# Returns `values`; a gradient rule maps their gradients, and `captured`, to those of `inputs`.
+_define(
+    "with_gradient(Tensor[] values, Tensor[] inputs, Tensor[] captured, int rule) -> Tensor[]",
+    lambda values, *_: [torch.empty_like(tensor) for tensor in values],
+)
+# Returns x; its gradient becomes an output.
+_define("watch(Tensor x, int number) -> Tensor", lambda x, _: torch.empty_like(x))
+_define("sum_replicas(Tensor x, int size, int stride) -> Tensor", lambda x, *_: torch.empty_like(x))
+_define(
+    "gather_replicas(Tensor x, int size, int stride) -> Tensor",
+    lambda x, size, _: x.new_empty(size, *x.shape),
+)
+# The operand only gives the device.
+_define("replica_index(Tensor like) -> Tensor", lambda like: like.new_empty((), dtype=torch.int64))
+
+primitives = torch.ops.tremula

@@ -1,0 +1,13 @@
+"""Pure update rules. Each is a module with the functions that ``UpdateRule`` lists."""
+
+from typing import Any
+
+from tremula import plan
+from tremula.optim import adam, adaptive, sgd
+from tremula.optim.common import UpdateRule
+
+_RULES: dict[type, Any] = {plan.SGD: sgd, plan.Adam: adam, plan.Adaptive: adaptive}
+
+
+def implementation(rule: plan.Rule) -> UpdateRule:
+    return _RULES[type(rule)]

@@ -1,0 +1,107 @@
+"""Chooses the back end, and switches from direct to compiled when that will pay."""
+
+import time
+import warnings
+from collections.abc import Mapping
+
+import torch
+from tqdm import tqdm
+
+from tremula.backends import direct, native
+from tremula.backends.cache import Cache
+from tremula.backends.inductor import Compilation
+from tremula.backends.module import Kernel
+from tremula.graph import is_view, new_bytes
+from tremula.runtime.agreement import Agreement
+from tremula.transforms.routine import Routine
+
+# A model of costs, in seconds. It counts work and never reads a clock, so that every run,
+# and every process of a run, switches at the same call.
+_DISPATCH = 3e-6
+_MEMORY_PER_BYTE = 1 / 10e9
+_COMPILE_ROUTINE = 8.0
+_COMPILE_OPERATOR = 0.04
+
+_warned: set[str] = set()
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(
+            f"{message} Tremula runs the model uncompiled, which is slower.", stacklevel=2
+        )
+
+
+def _saving(routine: Routine) -> float:
+    """What compiling saves on one run: dispatch, and element-wise passes over memory."""
+    nodes = routine.graph.nodes
+    fusable = (n for n in nodes if torch.Tag.pointwise in getattr(n.target, "tags", ()))
+    return len(nodes) * _DISPATCH + sum(map(new_bytes, fusable)) * _MEMORY_PER_BYTE
+
+
+def _compile_cost(routine: Routine) -> float:
+    return _COMPILE_ROUTINE + _COMPILE_OPERATOR * sum(not is_view(n) for n in routine.graph.nodes)
+
+
+class Kernels:
+    """A kernel for each routine. They are all direct, or all compiled."""
+
+    def __init__(
+        self, runs: Mapping[Routine, int], backend: str, cache: Cache, agreement: Agreement
+    ) -> None:
+        """``runs`` says how often one call runs each routine."""
+        self._routines, self._cache, self._agreement = list(runs), cache, agreement
+        self._kernels: dict[Routine, Kernel] = {}
+        self._may_compile, self._forced = backend != "direct", backend == "inductor"
+        self._saving = sum(_saving(routine) * count for routine, count in runs.items())
+        self._unpaid = sum(map(_compile_cost, runs))
+        self._compilations: list[Compilation] | None = None
+        self.compiled = False
+        self.compile_seconds = 0.0
+        self.show_progress = True
+
+    def __getitem__(self, routine: Routine) -> Kernel:
+        if routine not in self._kernels:
+            self._kernels[routine] = direct.build(routine)
+        return self._kernels[routine]
+
+    def before_call(self) -> None:
+        """Compile once running directly has lost as much time as compiling will take."""
+        if not self._may_compile:
+            return
+        first = self._compilations is None
+        self._unpaid -= self._saving
+        if self._forced or self._unpaid <= 0 or (first and self._is_cached()):
+            self.compile()
+
+    def compile(self) -> None:
+        if not self._may_compile:
+            return
+        self._may_compile = False
+        start, kernels = time.perf_counter(), []
+        cached = self._is_cached()
+        if not cached and native.compiler() is None:
+            _warn_once("No C++ compiler was found: install g++, or name one in CXX.")
+        else:
+            quiet = True if cached or not self.show_progress else None  # None: unless a terminal.
+            try:
+                for compilation in tqdm(self._all(), "Compiling", disable=quiet, leave=False):
+                    kernels.append(compilation.kernel())
+            except Exception as error:  # Whatever went wrong, the direct back end still works.
+                reason = str(error).strip().partition("\n")[0][:300]
+                _warn_once(f"Compilation failed ({type(error).__name__}: {reason}).")
+        # Processes must round alike, or their copies of the weights would drift apart.
+        if self._agreement.all(len(kernels) == len(self._routines)):
+            self._kernels = dict(zip(self._routines, kernels, strict=True))
+            self.compiled = True
+        self._compilations = []
+        self.compile_seconds = time.perf_counter() - start
+
+    def _all(self) -> list[Compilation]:
+        if self._compilations is None:
+            self._compilations = [Compilation(routine, self._cache) for routine in self._routines]
+        return self._compilations
+
+    def _is_cached(self) -> bool:
+        return self._agreement.all(all(compilation.is_cached() for compilation in self._all()))

@@ -1,0 +1,50 @@
+"""What the engine made of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where this process keeps one tensor."""
+
+    device: str
+    nbytes: int
+    off_chip: bool
+    sharded: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    backend: str
+    """``direct`` or ``inductor``: the one in use now."""
+    fusion_width: int
+    """How many micro-batches of each replica run as one computation."""
+    fusion_reason: str
+    """Why no more do."""
+    stages: int
+    """1 if the model's stages were merged."""
+    overlapped: bool
+    """Whether the stages work on different micro-batches at once."""
+    segments: int
+    recomputed_segments: int
+    devices: tuple[str, ...]
+    """The real device of each segment."""
+    compile_seconds: float
+    weights: Mapping[str, Placement]
+    """Weights and buffers, by name."""
+    optimizer_state: Mapping[tuple[str, str], Placement]
+    """By weight and kind of state."""
+    accumulators: Mapping[tuple[str, int], Placement]
+    """By weight and stage. Empty when gradients go straight to the optimiser."""
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.backend} back end on {', '.join(dict.fromkeys(self.devices))}; "
+            f"fusion width {self.fusion_width} ({self.fusion_reason})"
+        )
+        if self.stages > 1:
+            text += f"; {self.stages} {'pipelined' if self.overlapped else 'sequential'} stages"
+        if self.recomputed_segments:
+            text += f"; {self.recomputed_segments} of {self.segments} segments recomputed"
+        return text

@@ -1,0 +1,214 @@
+"""Applies the transforms, in the one order that works."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tremula.graph import Graph, Key, Spec
+from tremula.plan import Plan, Strategy
+from tremula.program import Program
+from tremula.transforms import update
+from tremula.transforms.autodiff import Crossing, SegmentPass
+from tremula.transforms.checks import Check, add_checks, hoist_checks
+from tremula.transforms.coefficients import Coefficients
+from tremula.transforms.cut import Segment, cut
+from tremula.transforms.fuse import Fusion, choose_fusion
+from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Layout
+from tremula.transforms.precision import compute_half_in_float
+from tremula.transforms.random import own_random_numbers
+from tremula.transforms.recompute import split_passes
+from tremula.transforms.routine import Builder, Routine
+
+_OFF_CHIP_PIECES = 8
+"""Off-chip state streams through the update in about this many pieces."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    forward: tuple[Routine, ...]
+    backward: tuple[Routine, ...]
+
+    def routines(self, backward: bool) -> tuple[Routine, ...]:
+        return self.backward if backward else self.forward
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Everything that the runtime needs to run a call."""
+
+    layout: Layout
+    fusion: Fusion
+    stages: tuple[Stage, ...]
+    overlap: bool
+    """Whether the stages may work on different chunks at once."""
+    updates: tuple[Routine, ...]
+    """Run after each update's chunks. Empty if the one forward routine does that as well."""
+    checks: Mapping[Key, Check]
+    input_check: Routine | None
+    """Checks a whole call's data, before the call changes anything."""
+
+    @property
+    def routines(self) -> list[Routine]:
+        """In the order in which one chunk meets them."""
+        forward = [routine for stage in self.stages for routine in stage.forward]
+        backward = [routine for stage in reversed(self.stages) for routine in stage.backward]
+        return [*forward, *backward, *self.updates]
+
+
+def build_step(
+    program: Program,
+    plan: Plan,
+    devices: Sequence[torch.device],
+    coefficients: Coefficients | None,
+) -> Step:
+    """``devices`` has the real device of each of one replica's virtual IPUs."""
+    on_cpu = all(device.type == "cpu" for device in devices)
+    # First, so that later transforms meet only deterministic operators, which they may
+    # vectorise or repeat.
+    program = own_random_numbers(program)
+    if on_cpu:
+        program = compute_half_in_float(program)
+    # After precision, so that floating-point checks see what is really computed.
+    program, checks = add_checks(program, plan.check_floats)
+    program, early_checks = hoist_checks(program)
+    # Before autodiff, so that no backward node has to inherit a stage.
+    segments = cut(program, plan, _keeps_stages(program, plan, devices))
+    overlap = plan.strategy is Strategy.PIPELINED and _may_overlap(program, segments)
+    # Before autodiff too: one backward pass of all lanes makes no per-lane weight gradients.
+    fusion = choose_fusion(program, plan, on_cpu, segments[-1].stage + 1 if overlap else 1)
+    layout = Layout(program, plan, segments, devices, fusion.width)
+    named_checks = {Key("check", number): check for number, check in enumerate(checks)}
+    whole_step = False
+    if coefficients is not None:
+        layout.add_optimizer(coefficients)
+        if plan.check_floats:
+            layout.add(update.GRADIENT_CHECK, Spec((), torch.int64))
+            named_checks[update.GRADIENT_CHECK] = Check(
+                "Floating point exception: a gradient is NaN or infinite. Lower the loss scale, "
+                "or look for a root or a logarithm of zero.",
+                None,
+            )
+        whole_step = len(segments) == 1 and fusion.width == plan.accumulation
+        whole_step &= not any(slot.off_chip for slot in layout.slots.values())
+        if not whole_step:
+            layout.add_accumulators()
+    stages = _trace_stages(layout, fusion, whole_step)
+    updates = _trace_updates(layout) if coefficients is not None and not whole_step else ()
+    input_check = _trace_input_check(layout, early_checks) if early_checks.outputs else None
+    return Step(layout, fusion, stages, overlap, updates, named_checks, input_check)
+
+
+def _keeps_stages(program: Program, plan: Plan, devices: Sequence[torch.device]) -> bool:
+    """Stages on one device run faster as one graph, unless cuts between them save memory."""
+    spread = any(devices[block.ipu] != devices[0] for block in program.blocks)
+    saves_memory = (
+        plan.recompute or plan.weight_location.off_chip or plan.activation_location.off_chip
+    )
+    return spread or saves_memory or not plan.tuning.merge_stages
+
+
+def _may_overlap(program: Program, segments: Sequence[Segment]) -> bool:
+    """Not if a stage would read a buffer before another has written the last chunk's value."""
+    for name in program.written:
+        key = Key("state", name)
+        if len({s.stage for s in segments if key in s.graph.inputs or key in s.graph.outputs}) > 1:
+            return False
+    return segments[-1].stage > 0
+
+
+def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Stage, ...]:
+    segments, training = layout.segments, layout.plan.optimizer is not None
+    forward: list[list[Routine]] = [[] for _ in range(segments[-1].stage + 1)]
+    backward: list[list[Routine]] = [[] for _ in forward]
+    crossings: dict[Key, Crossing] = {}
+    for index, (segment, device) in enumerate(zip(segments, layout.devices, strict=True)):
+        builder = Builder(layout, device, UPDATE_ROUNDING if whole_step else CHUNK_ROUNDING)
+        tracer = builder.tracer
+        passes = SegmentPass(builder, index, fusion.slopes, crossings)
+        with tracer.active(gradients=training):
+            passes.forward()
+            forward_outputs, forward_nodes = list(builder.outputs), set(tracer.graph.nodes)
+            gradients = passes.backward() if training else {}
+        with tracer.active(gradients=False):
+            if whole_step:
+                reduced = update.reduce(builder, gradients)
+                measures = update.measure(builder, reduced)
+                update.apply(builder, reduced, measures)
+                update.conclude(builder, measures)
+            else:
+                update.accumulate(builder, index, gradients)
+        if not training or segment is segments[-1]:
+            name = "step" if whole_step else f"segment {index}"
+            forward[segment.stage].append(builder.finish(name))
+            continue
+        joint = tracer.finish(builder.outputs, prune=False)
+        early, late = split_passes(
+            joint, forward_outputs, forward_nodes, passes.snapshots, segment.recompute, index
+        )
+        forward[segment.stage].append(Routine.of(f"forward {index}", early, device, layout))
+        if late.outputs:
+            backward[segment.stage].insert(0, Routine.of(f"backward {index}", late, device, layout))
+    return tuple(Stage(tuple(f), tuple(b)) for f, b in zip(forward, backward, strict=True))
+
+
+def _update_pieces(layout: Layout) -> list[tuple[torch.device, list[str]]]:
+    """The weights that are updated together: those of one device, and few if off chip."""
+    names = layout.program.trainable
+    streamed = any(slot.off_chip for slot in layout.slots.values())
+    limit = sum(layout.whole[name].numel for name in names) / (_OFF_CHIP_PIECES if streamed else 1)
+    pieces: list[tuple[torch.device, list[str]]] = []
+    for device in dict.fromkeys(layout.devices):
+        size = float("inf")
+        for name in names:
+            if layout.slots[Key("state", name)].device == device:
+                size += layout.whole[name].numel
+                if size > limit:
+                    pieces.append((device, []))
+                    size = layout.whole[name].numel
+                pieces[-1][1].append(name)
+    return pieces
+
+
+def _trace_updates(layout: Layout) -> tuple[Routine, ...]:
+    pieces, routines = _update_pieces(layout), []
+    # A norm over all weights is needed before any piece starts. Measuring reduces the
+    # gradients a second time, rather than keep a second copy of them.
+    measured = []
+    if len(pieces) > 1 and (count := update.measure_count(layout)):
+        for index, (device, names) in enumerate(pieces):
+            measured.append(Key("measures", index))
+            layout.add(measured[-1], Spec((count,), torch.float32))
+            builder = Builder(layout, device, UPDATE_ROUNDING)
+            with builder.tracer.active(gradients=False):
+                measures = update.measure(builder, update.accumulated(builder, names))
+                assert measures is not None
+                builder.store(measured[-1], measures)
+            routines.append(builder.finish(f"measure {index}"))
+    for index, (device, names) in enumerate(pieces):
+        builder = Builder(layout, device, UPDATE_ROUNDING)
+        with builder.tracer.active(gradients=False):
+            gradients = update.accumulated(builder, names)
+            if measured:
+                measures = torch.stack([builder.load(key) for key in measured]).sum(0)
+            else:
+                measures = update.measure(builder, gradients)
+            update.apply(builder, gradients, measures)
+            update.clear_accumulators(builder, names)
+            if index == len(pieces) - 1:
+                update.conclude(builder, measures)
+        routines.append(builder.finish(f"update {index}"))
+    return tuple(routines)
+
+
+def _trace_input_check(layout: Layout, graph: Graph) -> Routine:
+    """One routine for all of a call's micro-batches, taken as one chunk."""
+    program = replace(layout.program, graph=graph, gradient_outputs={})
+    segment = Segment(graph, 0, 0, False, frozenset())
+    wide = Layout(program, layout.plan, [segment], layout.devices, layout.plan.micro_batches)
+    wide.slots |= {key: slot for key, slot in layout.slots.items() if key.kind == "state"}
+    layout.slots |= {key: wide.slots[key] for key in graph.outputs}
+    builder = Builder(wide, layout.devices[0], CHUNK_ROUNDING)
+    with builder.tracer.active(gradients=False):
+        SegmentPass(builder, 0, {}, {}).forward()
+    return builder.finish("input check")

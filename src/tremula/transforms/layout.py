@@ -1,0 +1,211 @@
+"""Every tensor that outlives a routine: its shape, its type and where it lives."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tremula import optim
+from tremula.errors import PlanError
+from tremula.graph import Key, Spec, descendants, is_view
+from tremula.optim.sgd import accumulates_into_velocity
+from tremula.plan import Group, Grouping, Keep, Location, Output, Plan
+from tremula.program import RANDOM, Program
+from tremula.transforms.coefficients import PER_STEP, STEADY, Coefficients
+from tremula.transforms.cut import Segment
+from tremula.transforms.lanes import Lanes
+from tremula.transforms.shard import shard_length
+
+PROGRESS = Key("progress")
+"""For a running mean: 1 / n in the n-th chunk of an update."""
+CHUNK_ROUNDING, UPDATE_ROUNDING = Key("rounding", "chunk"), Key("rounding", "update")
+"""Seeds for stochastic rounding. All replicas get the same, or their weights would part."""
+DYNAMIC_SCALE = Key("dynamic scale")
+"""Automatic loss scaling: the factor on the loss scale, and the updates since it changed."""
+
+
+class Life(enum.Enum):
+    STORED = enum.auto()
+    """Kept between calls."""
+    CALL = enum.auto()
+    """One tensor for each call."""
+    CHUNK = enum.auto()
+    """One row for each chunk of a call. A chunk is the micro-batches that run together."""
+    UPDATE = enum.auto()
+    """One row for each weight update of a call."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    spec: Spec
+    device: torch.device
+    life: Life = Life.STORED
+    off_chip: bool = False
+    whole: Spec | None = None
+    """Set when the slot holds only this process's shard."""
+    per_replica: bool = False
+    """The first axis is this process's replicas."""
+
+
+def at_least_float(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+class Layout:
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        segments: Sequence[Segment],
+        devices: Sequence[torch.device],
+        width: int,
+    ) -> None:
+        self.program, self.plan, self.segments = program, plan, segments
+        self.devices = [devices[segment.ipu] for segment in segments]
+        self.lanes = Lanes(width, plan.replicas, plan.processes, plan.process_index)
+        self.slots: dict[Key, Slot] = {}
+        self.whole: dict[str, Spec] = {}
+        """Each state tensor's full shape, and the strides that it is stored with."""
+        self.sharded: set[str] = set()
+        """The weights that each process updates only its own shard of."""
+        self.group_index: dict[str, int] = {}
+        self.accumulators: dict[str, list[Key]] = {}
+        self.coefficients: Coefficients | None = None
+        self._add_streams()
+        for name in program.state:
+            self._add_state(name)
+
+    def home(self, key: Key) -> torch.device:
+        """The device of the first segment that uses ``key``."""
+        for segment, device in zip(self.segments, self.devices, strict=True):
+            if key in segment.graph.inputs or key in segment.graph.outputs:
+                return device
+        return self.devices[0]
+
+    def input_grouping(self, index: int) -> Grouping:
+        return self.plan.input_groups[index] if self.plan.input_groups else Grouping()
+
+    def output_mode(self, index: int) -> Output:
+        return self.plan.outputs[index] if self.plan.outputs else Output()
+
+    def group(self, name: str) -> Group:
+        assert self.plan.optimizer is not None
+        return self.plan.optimizer.groups[self.group_index[name]]
+
+    def add(self, key: Key, spec: Spec, life: Life = Life.STORED) -> None:
+        self.slots[key] = Slot(spec, self.home(key), life)
+
+    def _add_streams(self) -> None:
+        width, replicas = self.lanes.width, self.lanes.replicas
+        for index, spec in enumerate(self.program.inputs):
+            shape = (width, self.input_grouping(index).count(replicas), *spec.shape)
+            self.add(Key("input", index), Spec(shape, spec.dtype), Life.CHUNK)
+        for index, spec in enumerate(self.program.outputs):
+            key, keep = Key("output", index), self.output_mode(index).keep
+            if keep is Keep.ALL:
+                self.add(key, Spec((width, replicas, *spec.shape), spec.dtype), Life.CHUNK)
+            else:
+                dtype = at_least_float(spec.dtype) if keep is Keep.SUM else spec.dtype
+                self.add(key, Spec((replicas, *spec.shape), dtype), Life.CALL)
+        self.add(RANDOM, Spec((width, replicas), torch.int64), Life.CHUNK)
+        for key in self.program.graph.outputs:
+            if key.kind == "check":
+                self.add(key, Spec((), torch.int64))
+
+    def _add_state(self, name: str) -> None:
+        program, key = self.program, Key("state", name)
+        spec = program.state[name]
+        if name in program.groups:
+            if name in program.written:
+                raise PlanError(
+                    f"{name} has a value for each group of replicas, so forward() cannot change "
+                    "it. Keep the changing value in a buffer, which each replica has its own of."
+                )
+            groups = program.groups[name].count(self.plan.total_replicas)
+            spec = Spec((groups, *spec.shape), spec.dtype)
+        elif self._is_image_kernel(key):
+            strides = torch.empty(spec.shape, device="meta", memory_format=torch.channels_last)
+            spec = replace(spec, strides=Spec.of(strides).strides)
+        self.whole[name] = spec
+        if name in program.written and name not in program.trainable:
+            shape = (self.lanes.replicas, *spec.shape)
+            self.slots[key] = Slot(Spec(shape, spec.dtype), self.home(key), per_replica=True)
+            return
+        location = self.plan.weight_location
+        self.slots[key] = self._placed(name, spec.dtype, location, self._shards(name, location))
+
+    def _is_image_kernel(self, key: Key) -> bool:
+        """Whether a weight is only ever a 2-D convolution's, which wants its channels last."""
+        node = self.program.graph.inputs.get(key)
+        if node is None or len(self.program.state[key.name].shape) != 4:
+            return False
+        users = {u for view in descendants([node], is_view) for u in view.users if not is_view(u)}
+        return all(user.target is torch.ops.aten.convolution.default for user in users)
+
+    def _shards(self, name: str, location: Location) -> bool:
+        """Replicas in one process share one copy of the state, so only processes shard it."""
+        return (
+            location.sharded
+            and self.plan.processes > 1
+            and self.whole[name].numel >= location.min_elements_sharded
+            and name not in self.program.groups
+            and name not in self.program.written
+        )
+
+    def _placed(
+        self, name: str, dtype: torch.dtype | None, location: Location, sharded: bool
+    ) -> Slot:
+        whole = replace(self.whole[name], dtype=dtype or self.whole[name].dtype)
+        shard = Spec((shard_length(whole, self.plan.processes),), whole.dtype)
+        return Slot(
+            shard if sharded else whole,
+            self.home(Key("state", name)),
+            off_chip=location.off_chip and whole.numel >= location.min_elements_off_chip,
+            whole=whole if sharded else None,
+        )
+
+    def add_optimizer(self, coefficients: Coefficients) -> None:
+        plan, optimizer = self.plan, self.plan.optimizer
+        assert optimizer is not None
+        self.coefficients = coefficients
+        self.add(STEADY, Spec((coefficients.sizes[STEADY],), torch.float32))
+        self.add(PER_STEP, Spec((coefficients.sizes[PER_STEP],), torch.float32), Life.UPDATE)
+        self.add(PROGRESS, Spec((), torch.float32), Life.CHUNK)
+        self.add(CHUNK_ROUNDING, Spec((), torch.int64), Life.CHUNK)
+        self.add(UPDATE_ROUNDING, Spec((), torch.int64), Life.UPDATE)
+        if optimizer.automatic_loss_scaling:
+            self.add(DYNAMIC_SCALE, Spec((2,), torch.float32))
+        members = {name: i for i, group in enumerate(optimizer.groups) for name in group.weights}
+        locations = (plan.weight_location, plan.optimizer_location, plan.accumulator_location)
+        for name in self.program.trainable:
+            if name not in members:
+                raise PlanError(f"The weight {name} is in none of the optimiser's groups.")
+            self.group_index[name] = members[name]
+            if any(self._shards(name, location) for location in locations):
+                self.sharded.add(name)
+            slots = optim.implementation(optimizer.rule).slots(optimizer.rule, self.group(name))
+            for slot, kind in slots.items():
+                self.slots[Key("optimizer", (name, slot))] = self._placed(
+                    name, kind.dtype, plan.optimizer_location, name in self.sharded
+                )
+
+    def add_accumulators(self) -> None:
+        """One for each weight in each stage that uses it: stages run at their own pace."""
+        plan, optimizer = self.plan, self.plan.optimizer
+        assert optimizer is not None
+        # Gradients can go straight to a velocity only if nothing is done to their sum first.
+        direct = plan.processes == 1 and not optimizer.automatic_loss_scaling
+        for name in self.program.trainable:
+            self.accumulators[name] = []
+            if direct and accumulates_into_velocity(optimizer.rule, self.group(name)):
+                continue
+            location, dtype = plan.accumulator_location, optimizer.accumulator_dtype
+            if plan.accumulation == 1:  # The gradient only waits here, so do not round it.
+                dtype = at_least_float(self.whole[name].dtype)
+            slot = self._placed(name, dtype, location, self._shards(name, location))
+            for segment, device in zip(self.segments, self.devices, strict=True):
+                key = Key("accumulator", (name, segment.stage))
+                if Key("state", name) in segment.differentiated and key not in self.slots:
+                    self.slots[key] = replace(slot, device=device)
+                    self.accumulators[name].append(key)

@@ -1,0 +1,278 @@
+"""Replays a Program's graph on lanes, as ordinary differentiable torch calls.
+
+Most operators vectorise as they are. The table holds our own primitives, and the operators
+for which PyTorch's rule is missing or slow.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from tremula._torch import collectives
+from tremula._torch.functional import bind_arguments
+from tremula._torch.tracing import Tracer
+from tremula.graph import Graph, Key, call, value
+from tremula.ops import primitives
+from tremula.plan import Grouping
+from tremula.program import RANDOM, Program
+from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
+
+aten = torch.ops.aten
+
+
+class Lowering:
+    def __init__(
+        self, program: Program, lanes: Lanes, tracer: Tracer, random: Callable[[], Value]
+    ) -> None:
+        self.program, self.lanes, self.tracer = program, lanes, tracer
+        self.watched: dict[int, Value] = {}
+        self._random = random
+
+    def run(self, graph: Graph, load: Callable[[Key], Value]) -> dict[Key, Value]:
+        def typed(key: Key) -> Value:
+            if key in graph.constants:
+                x: Value = self.tracer.constant(graph.constants[key])
+            else:
+                x = self._random() if key == RANDOM else load(key)
+            return like(x, unwrap(x).to(value(graph.inputs[key]).dtype))
+
+        return graph.run(typed, self._apply)
+
+    def _apply(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kwargs.pop("memory_format", None)  # Layout is ours to choose.
+        if "device" in kwargs:
+            kwargs["device"] = self.tracer.device
+        rule = _RULES.get(node.target)
+        result = rule(self, node, **bind_arguments(node.target, args, kwargs)) if rule else None
+        if result is None:
+            result = self.lanes.map(lambda a, k: call(node, a, k), args, kwargs)
+        if isinstance(result, Laned):  # A scalar that gains an axis promotes differently.
+            return Laned(result.tensor.to(value(node).dtype))
+        return result
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+
+def _joined(lanes: Lanes, function: Callable[..., Tensor], *values: Value) -> Value:
+    """Apply ``function`` with the lanes joined to its operands' batch axis."""
+    if not laned_in(values):
+        return function(*values)
+    result = function(*(lanes.spread(x).flatten(0, 1) for x in values))
+    return Laned(result.unflatten(0, (lanes.count, -1)))
+
+
+def _convolution(lowering: Lowering, /, node: fx.Node, input: Value, **rest: Any) -> Value | None:
+    if laned_in(rest):
+        return None
+    return _joined(
+        lowering.lanes, lambda x: aten.convolution(channels_last(x), *rest.values()), input
+    )
+
+
+def _group_norm(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value] | None:
+    if laned_in((a["weight"], a["bias"])) or not _only_first_result_used(node):
+        return None
+
+    def normalise(x: Tensor) -> Tensor:
+        return torch.group_norm(x, a["group"], a["weight"], a["bias"], a["eps"])
+
+    return (_joined(lowering.lanes, normalise, a["input"]),)
+
+
+def _fixed_batch_norm(lowering: Lowering, /, node: fx.Node, input: Value, **a: Any) -> Any:
+    operands = (a["running_mean"], a["running_var"], a["weight"], a["bias"])
+    if laned_in(operands):
+        return (lowering.lanes.map(_normalise, input, *operands, a["eps"]),)
+    return (_joined(lowering.lanes, lambda x: F.batch_norm(x, *operands, eps=a["eps"]), input),)
+
+
+def _normalise(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    shape = (-1, *[1] * (x.dim() - 2))
+    scale = (variance + eps).rsqrt()
+    y = (x - mean.view(shape)) * (scale if weight is None else scale * weight).view(shape)
+    return (y if bias is None else y + bias.view(shape)).to(x.dtype)
+
+
+def _batch_norm(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value, ...]:
+    x, weight, bias, eps = a.values()
+    dtype = value(node)[1].dtype
+    if not laned_in((x, weight, bias)):
+        weight, bias = (None if t is None else t.to(dtype) for t in (weight, bias))
+        y, mean, inverse = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
+        return y, mean.to(dtype), (inverse.to(dtype) ** -2 - eps).clamp(min=0)
+
+    def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:
+        axes, wide = [0, *range(2, x.dim())], x.to(dtype)
+        mean = wide.mean(axes, keepdim=True)
+        variance = (wide - mean).square().mean(axes)
+        y = _normalise(wide, mean.flatten(), variance, weight, bias, eps)
+        return y.to(x.dtype), mean.flatten(), variance
+
+    return lowering.lanes.map(normalise, x, weight, bias)
+
+
+def _attention(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value]:
+    """Capture records the CPU's kernel. Let PyTorch choose again, for this device."""
+    operands = [a["query"], a["key"], a["value"]]
+    if a["attn_mask"] is not None:
+        batch = value(node)[0].shape[0]
+
+        def widen(mask: Tensor) -> Tensor:
+            mask = mask.reshape(*[1] * (4 - mask.dim()), *mask.shape)
+            return mask.expand(batch, -1, -1, -1)
+
+        operands.append(lowering.lanes.map(widen, a["attn_mask"]))
+
+    def attend(query: Tensor, key: Tensor, *rest: Tensor) -> Tensor:
+        options = {"scale": a["scale"], "enable_gqa": query.shape[1] != key.shape[1]}
+        return F.scaled_dot_product_attention(
+            query, key, *rest, is_causal=a["is_causal"], **options
+        )
+
+    return (_joined(lowering.lanes, attend, *operands),)
+
+
+def _masked_assignment(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value | None:
+    """``x[mask] = number``, without counting the mask's elements."""
+    *leading, mask = node.args[1]  # type: ignore[misc]
+    if any(leading) or mask is None or value(mask).dtype != torch.bool:  # type: ignore[arg-type]
+        return None
+    if value(node.args[2]).numel() != 1:  # type: ignore[arg-type]
+        return None
+
+    def assign(x: Tensor, mask: Tensor, number: Tensor) -> Tensor:
+        mask = mask.reshape(*mask.shape, *[1] * (x.dim() - len(leading) - mask.dim()))
+        number = number.reshape(()).to(x.dtype)
+        return torch.where(mask, x + number if a["accumulate"] else number, x)
+
+    return lowering.lanes.map(assign, a["self"], a["indices"][-1], a["values"])
+
+
+def _as_strided(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value:
+    """The strides refer to the layout at capture, which may have changed. Gather instead."""
+    old = value(node.all_input_nodes[0])
+    cells = old.untyped_storage().nbytes() // old.itemsize
+    device = lowering.tracer.device
+    memory = torch.arange(cells, device=device)
+    held = memory.as_strided(old.shape, old.stride(), old.storage_offset()).flatten()
+    element = torch.zeros_like(memory).scatter(0, held, torch.arange(old.numel(), device=device))
+    wanted = element.as_strided(a["size"], a["stride"], value(node).storage_offset())
+    return lowering.lanes.map(lambda x: x.flatten()[wanted], a["self"])
+
+
+def _with_gradient(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value, ...]:
+    lanes, rule = lowering.lanes, lowering.program.gradient_rules[a["rule"]]
+    values, inputs = a["values"], a["inputs"]
+    if laned_in((values, inputs, a["captured"])):
+        values = [Laned(lanes.spread(x)) for x in values]
+
+    class Rule(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *_: Tensor) -> tuple[Tensor, ...]:
+            return tuple(unwrap(x).detach() for x in values)
+
+        @staticmethod
+        def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+            given = {"captured": a["captured"], "gradient": list(map(like, values, gradients))}
+            results = lowering.run(rule, lambda key: given[key.kind][key.name]).values()
+            return tuple(map(fit, inputs, results))
+
+    def fit(x: Value, gradient: Value) -> Tensor:
+        if isinstance(x, Laned):
+            return lanes.spread(gradient)
+        return lanes.spread(gradient).sum(0) if laned_in(values) else unwrap(gradient)
+
+    return tuple(map(like, values, Rule.apply(*map(unwrap, inputs))))
+
+
+def _watch(lowering: Lowering, /, node: fx.Node, x: Value, number: int) -> Value:
+    watched = lowering.lanes.wrap(lowering.lanes.spread(x))
+    if not unwrap(watched).requires_grad:
+        watched = like(watched, unwrap(watched).detach().requires_grad_())
+    lowering.watched[number] = watched
+    return watched
+
+
+class _GatherProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, processes: int) -> Tensor:
+        context.processes = processes
+        return collectives.all_gather(x, processes)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return collectives.reduce_scatter(gradient, context.processes), None
+
+
+class _SumProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        return collectives.all_reduce(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return collectives.all_reduce(gradient)
+
+
+def _gather_replicas(
+    lowering: Lowering, /, node: fx.Node, x: Value, size: int, stride: int
+) -> Value:
+    lanes, grouping = lowering.lanes, Grouping(size, stride)
+    by_replica = lanes.to_grid(x).transpose(0, 1)
+    first = lanes.replica_ids.start
+    if lanes.replicas % (size * stride):  # Groups reach into other processes.
+        by_replica, first = _GatherProcesses.apply(by_replica, lanes.processes), 0
+    members = [
+        [r for r in range(len(by_replica)) if grouping.group_of(first + r) == group]
+        for group in map(grouping.group_of, lanes.replica_ids)
+    ]
+    gathered = by_replica[torch.tensor(members).to(by_replica.device)]
+    return lanes.from_grid(gathered.movedim(2, 0))
+
+
+def _sum_replicas(lowering: Lowering, /, node: fx.Node, x: Value, size: int, stride: int) -> Value:
+    lanes, dtype = lowering.lanes, value(node).dtype
+    if size < lanes.replicas * lanes.processes:
+        gathered = _gather_replicas(lowering, node, x, size, stride)
+        return lanes.map(lambda members: members.sum(0, dtype=dtype), gathered)
+    total = lanes.to_grid(x).sum(1, keepdim=True, dtype=dtype)
+    return lanes.from_grid(_SumProcesses.apply(total) if lanes.processes > 1 else total)
+
+
+def _replica_index(lowering: Lowering, /, node: fx.Node, like: Value) -> Value:
+    ids = lowering.lanes.replica_ids
+    index = torch.arange(ids.start, ids.stop, device=lowering.tracer.device)
+    return lowering.lanes.from_grid(index.unsqueeze(0))
+
+
+def _only_first_result_used(node: fx.Node) -> bool:
+    return all(user.args[1] == 0 for user in node.users)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: _convolution,
+    aten.native_group_norm.default: _group_norm,
+    aten.native_batch_norm.default: _fixed_batch_norm,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.index_put.default: _masked_assignment,
+    aten.as_strided.default: _as_strided,
+    primitives.batch_norm.default: _batch_norm,
+    primitives.with_gradient.default: _with_gradient,
+    primitives.watch.default: _watch,
+    primitives.gather_replicas.default: _gather_replicas,
+    primitives.sum_replicas.default: _sum_replicas,
+    primitives.replica_index.default: _replica_index,
+}
+"""A rule may return None to leave the node to the default."""

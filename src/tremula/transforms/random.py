@@ -1,0 +1,132 @@
+"""Replaces PyTorch's random operators by hashes of the Program's ``RANDOM`` input."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tremula._torch.functional import bind_arguments
+from tremula._torch.tracing import current_tracer, retrace
+from tremula.errors import CaptureError
+from tremula.graph import Graph, Spec, call, tensors_in, value
+from tremula.ops import random_bits
+from tremula.program import RANDOM, Program, note
+
+aten = torch.ops.aten
+_GRID = 2.0**-24
+
+
+class _Draw:
+    """Fresh random numbers, shaped like one operator's result."""
+
+    def __init__(self, streams: "itertools.count[int]", shape: Sequence[int]) -> None:
+        self._streams, self.shape = streams, shape
+
+    def uniform(self, shape: Sequence[int] | None = None) -> Tensor:
+        tracer = current_tracer()
+        assert tracer is not None
+        key = random_bits.derive(tracer.input(RANDOM, Spec((), torch.int64)), next(self._streams))
+        return random_bits.uniform(key, self.shape if shape is None else shape)
+
+    def exponential(self, shape: Sequence[int] | None = None) -> Tensor:
+        return -torch.log(self.uniform(shape) * (1 - 2 * _GRID) + _GRID)
+
+    def normal(self) -> Tensor:
+        return (2 * self.exponential()).sqrt() * torch.cos(2 * math.pi * self.uniform())
+
+    def integer(self, low: Any, high: Any) -> Tensor:
+        bits = ((self.uniform() / _GRID).long() << 24) | (self.uniform() / _GRID).long()
+        return bits % (high - low) + low
+
+
+def _dropout(draw: _Draw, a: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    if a["train"] is False:
+        return a["input"], torch.ones_like(a["input"], dtype=torch.bool)
+    keep = draw.uniform() >= a["p"]
+    return a["input"] * keep * (0.0 if a["p"] == 1 else 1 / (1 - a["p"])), keep
+
+
+def _multinomial(draw: _Draw, a: dict[str, Any]) -> Tensor:
+    """The largest of ``weight / exponential`` is a draw in proportion to the weights."""
+    weights, count = a["self"], a["num_samples"]
+    if not a["replacement"]:
+        return (weights / draw.exponential(weights.shape)).topk(count).indices
+    edges = weights.float().cumsum(-1)
+    points = draw.uniform() * edges[..., -1:]
+    return torch.searchsorted(edges, points, right=True).clamp(max=weights.shape[-1] - 1)
+
+
+def _rrelu(draw: _Draw, a: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    x, low, high = a["self"], a["lower"], a["upper"]
+    slope = low + (high - low) * draw.uniform() if a["training"] else (low + high) / 2
+    noise = torch.where(x > 0, 1.0, slope).to(x.dtype)
+    return x * noise, noise
+
+
+def _random(draw: _Draw, a: dict[str, Any]) -> Tensor:
+    dtype = a["self"].dtype
+    if a.get("to") is not None:
+        return draw.integer(a.get("from", 0), a["to"])
+    if dtype == torch.bool:
+        return draw.integer(0, 2)
+    largest = 2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max
+    return draw.integer(a.get("from", 0), min(int(largest), 2**31 - 1) + 1)
+
+
+_RULES: dict[Any, Callable[[_Draw, dict[str, Any]], Any]] = {
+    aten.rand: lambda draw, a: draw.uniform(),
+    aten.rand_like: lambda draw, a: draw.uniform(),
+    aten.uniform: lambda draw, a: a["from"] + (a["to"] - a["from"]) * draw.uniform(),
+    aten.randn: lambda draw, a: draw.normal(),
+    aten.randn_like: lambda draw, a: draw.normal(),
+    aten.normal: lambda draw, a: draw.normal() * a["std"] + a["mean"],
+    aten.normal_functional: lambda draw, a: draw.normal() * a["std"] + a["mean"],
+    aten.log_normal: lambda draw, a: (draw.normal() * a["std"] + a["mean"]).exp(),
+    aten.exponential: lambda draw, a: draw.exponential() / a["lambd"],
+    aten.geometric: lambda draw, a: (draw.exponential() / -math.log1p(-a["p"])).ceil(),
+    aten.cauchy: lambda draw, a: (
+        a["median"] + a["sigma"] * torch.tan(math.pi * (draw.uniform() - 0.5))
+    ),
+    aten.bernoulli: lambda draw, a: draw.uniform() < a.get("p", a["self"]),
+    aten.randint: lambda draw, a: draw.integer(a.get("low", 0), a["high"]),
+    aten.randint_like: lambda draw, a: draw.integer(a.get("low", 0), a["high"]),
+    aten.random: _random,
+    aten.randperm: lambda draw, a: draw.integer(0, 2**48).argsort(),
+    aten.multinomial: _multinomial,
+    aten.native_dropout: _dropout,
+    aten.rrelu_with_noise_functional: _rrelu,
+}
+
+
+def _is_random(node: fx.Node) -> bool:
+    # The attention kernel has the tag, but PyTorch chooses it only when there is no dropout.
+    return (
+        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        and node.target is not aten._scaled_dot_product_flash_attention_for_cpu.default
+    )
+
+
+def own_random_numbers(program: Program) -> Program:
+    streams = itertools.count()
+
+    def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not _is_random(node):
+            return call(node, args, kwargs)
+        rule = _RULES.get(node.target.overloadpacket)  # type: ignore[union-attr]
+        if rule is None:
+            raise CaptureError(
+                f"The random operator {node.target} is not supported. Build the distribution "
+                "from torch.rand() or torch.randn(), or pass samples in as an input.",
+                note(node).source,
+            )
+        expected = next(tensors_in(value(node)))
+        result = rule(_Draw(streams, expected.shape), bind_arguments(node.target, args, kwargs))
+        return result if isinstance(result, tuple) else result.to(expected.dtype)
+
+    def transform(graph: Graph) -> Graph:
+        return retrace(graph, apply) if any(map(_is_random, graph.nodes)) else graph
+
+    return program.transformed(transform)

@@ -1,0 +1,113 @@
+"""Routine: one graph that a back end can run, and the builder that traces one."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tremula._torch.tracing import Tracer
+from tremula.graph import Graph, Key, Spec, value
+from tremula.ops import random_bits
+from tremula.transforms import shard
+from tremula.transforms.layout import Layout, at_least_float
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """Outputs that name a slot are written to it in place. The rest go to later routines."""
+
+    name: str
+    graph: Graph
+    device: torch.device
+    arguments: Mapping[Key, Spec]
+    """What it reads or writes, in the order in which it is passed."""
+    writes: tuple[Key, ...]
+    results: tuple[Key, ...]
+
+    @classmethod
+    def of(cls, name: str, graph: Graph, device: torch.device, layout: Layout) -> "Routine":
+        writes = tuple(key for key in graph.outputs if key in layout.slots)
+        arguments = {key: Spec.of(value(node)) for key, node in graph.inputs.items()}
+        arguments |= {key: layout.slots[key].spec for key in writes}
+        results = tuple(key for key in graph.outputs if key not in layout.slots)
+        return cls(name, graph, device, arguments, writes, results)
+
+
+class Builder:
+    """Lets traced code read and write slots."""
+
+    def __init__(self, layout: Layout, device: torch.device, rounding: Key) -> None:
+        self.layout, self.tracer = layout, Tracer(device)
+        self.outputs: dict[Key, Tensor] = {}
+        self._rounding = rounding
+        self._coefficients: dict[int, _GroupCoefficients] = {}
+
+    def load(self, key: Key) -> Tensor:
+        """A slot's value, which is what this routine wrote to it, if it has."""
+        if key in self.outputs:
+            return self.outputs[key]
+        return self.tracer.input(key, self.layout.slots[key].spec)
+
+    def load_wide(self, key: Key) -> Tensor:
+        x = self.load(key)
+        return x.to(at_least_float(x.dtype))
+
+    def store(self, key: Key, x: Tensor) -> None:
+        self.outputs[key] = x.detach().to(self.layout.slots[key].spec.dtype)
+
+    def rounded(self, key: Key, x: Tensor) -> Tensor:
+        """``x`` in the type of the slot ``key``, rounded stochastically if the Plan says so."""
+        dtype, plan = self.layout.slots[key].spec.dtype, self.layout.plan
+        if not plan.stochastic_rounding or (x.dtype, dtype) != (torch.float32, torch.float16):
+            return x.to(dtype)
+        # Processes that each round a shard must not share their noise.
+        own = plan.process_index if x.shape != self.layout.whole[_weight_of(key)].shape else None
+        stream = zlib.crc32(repr((key.kind, key.name, own)).encode())
+        seed = random_bits.derive(self.load(self._rounding), stream)
+        return random_bits.round_stochastically(x, seed)
+
+    def store_rounded(self, key: Key, x: Tensor) -> None:
+        self.store(key, self.rounded(key, x))
+
+    def whole_state(self, names: list[str]) -> dict[str, Tensor]:
+        """State tensors, gathered from the processes if they are sharded."""
+        layout = self.layout
+        state = {name: self.load(Key("state", name)) for name in names}
+        shards = {n: x for n, x in state.items() if layout.slots[Key("state", n)].whole}
+        return state | shard.gather_shards(shards, layout.whole, layout.plan.processes)
+
+    def coefficients(self, weight: str) -> Mapping[str, Tensor]:
+        group = self.layout.group_index[weight]
+        return self._coefficients.setdefault(group, _GroupCoefficients(self, group))
+
+    def finish(self, name: str) -> Routine:
+        return Routine.of(name, self.tracer.finish(self.outputs), self.tracer.device, self.layout)
+
+
+def _weight_of(key: Key) -> str:
+    return key.name if key.kind == "state" else key.name[0]
+
+
+class _GroupCoefficients(Mapping[str, Tensor]):
+    """Scalars that enter the graph when they are first used."""
+
+    def __init__(self, builder: Builder, group: int) -> None:
+        assert builder.layout.coefficients is not None
+        positions = builder.layout.coefficients.positions
+        self._builder = builder
+        self._positions = {name: at for (g, name), at in positions.items() if g == group}
+        self._loaded: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._loaded:
+            key, index = self._positions[name]
+            self._loaded[name] = self._builder.load(key)[index]
+        return self._loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)

@@ -1,0 +1,219 @@
+"""Traces what happens to gradients: accumulation, reduction, clipping and the optimiser."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tremula import optim
+from tremula._torch import collectives
+from tremula.graph import Key
+from tremula.optim.common import Operands, Step
+from tremula.plan import Optimizer, Reduction
+from tremula.transforms import shard
+from tremula.transforms.checks import PASSED
+from tremula.transforms.layout import DYNAMIC_SCALE, PROGRESS, Layout
+from tremula.transforms.routine import Builder
+
+GRADIENT_CHECK = Key("check", "gradients")
+_GROWTH_INTERVAL = 200
+_SCALE_LIMITS = (2.0**-24, 2.0**15)
+Gradients = Mapping[str, Tensor | None]
+
+
+def _optimizer(layout: Layout) -> Optimizer:
+    assert layout.plan.optimizer is not None
+    return layout.plan.optimizer
+
+
+def _per_group(layout: Layout, name: str, gradient: Tensor) -> Tensor:
+    """The optimiser divides a mean by all the replicas, but this weight has only its group's."""
+    if name in layout.program.groups and layout.plan.reduction is not Reduction.SUM:
+        return gradient * layout.whole[name].shape[0]
+    return gradient
+
+
+def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) -> None:
+    layout, plan = builder.layout, builder.layout.plan
+    stage = layout.segments[segment].stage
+    keys = {name: Key("accumulator", (name, stage)) for name in gradients}
+    early = {n: g for n, g in gradients.items() if layout.accumulators[n]}
+    early = {n: g for n, g in early.items() if layout.slots[keys[n]].whole}
+    shards = shard.reduce_to_shards(early, layout.whole, plan.processes)
+    for name, gradient in {**gradients, **shards}.items():
+        key = keys[name]
+        if not layout.accumulators[name]:
+            key, gain = Key("optimizer", (name, "velocity")), builder.coefficients(name)["gain"]
+            total = torch.addcmul(builder.load_wide(key), _per_group(layout, name, gradient), gain)
+        elif plan.reduction is Reduction.RUNNING_MEAN:
+            total, share = builder.load_wide(key), builder.load(PROGRESS)
+            # A stage may add to a shared weight several times in a chunk, but fades it once.
+            later = [s for s in layout.segments[segment + 1 :] if s.stage == stage]
+            if not any(Key("state", name) in s.differentiated for s in later):
+                total = total * (1 - share)
+            total = torch.addcmul(total, gradient, share / layout.lanes.count)
+        else:
+            total = builder.load_wide(key) + gradient
+        builder.store_rounded(key, total)
+
+
+def reduce(builder: Builder, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Sum over the processes: the whole gradient, or this process's shard of it."""
+    layout, processes = builder.layout, builder.layout.plan.processes
+    gradients = {name: _per_group(layout, name, g) for name, g in gradients.items()}
+    if processes == 1:
+        return gradients
+    whole = {name: g for name, g in gradients.items() if name not in layout.sharded}
+    sharded = {name: g for name, g in gradients.items() if name in layout.sharded}
+    return shard.reduce_whole(whole, layout.whole) | shard.reduce_to_shards(
+        sharded, layout.whole, processes
+    )
+
+
+def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | None]:
+    """The reduced gradients, from the accumulators."""
+    layout, plan = builder.layout, builder.layout.plan
+    local, reduced = {}, {}
+    for name in names:
+        if keys := layout.accumulators[name]:
+            total = sum(map(builder.load_wide, keys[1:]), builder.load_wide(keys[0]))
+            if plan.reduction is Reduction.RUNNING_MEAN:
+                total = total * (plan.accumulation * plan.replicas)
+            if layout.slots[keys[0]].whole:
+                reduced[name] = total
+            else:
+                local[name] = total
+    return {**dict.fromkeys(names), **reduced, **reduce(builder, local)}
+
+
+def clear_accumulators(builder: Builder, names: Sequence[str]) -> None:
+    for name in names:
+        for key in builder.layout.accumulators[name]:
+            builder.store(key, torch.zeros_like(builder.load(key)))
+
+
+def _operands(builder: Builder, name: str, gradient: Tensor | None) -> Operands:
+    layout, plan, key = builder.layout, builder.layout.plan, Key("state", name)
+    rule, group = _optimizer(layout).rule, layout.group(name)
+    weight = builder.load_wide(key)
+    if name in layout.sharded and layout.slots[key].whole is None:
+        weight = shard.split(weight, layout.whole[name], plan.processes)[plan.process_index]
+    state = {
+        slot: builder.load_wide(Key("optimizer", (name, slot)))
+        for slot in optim.implementation(rule).slots(rule, group)
+    }
+    return Operands(group, weight, gradient, state, builder.coefficients(name))
+
+
+def measure_count(layout: Layout) -> int:
+    """How many sums over all weights an update needs before it can start."""
+    optimizer = _optimizer(layout)
+    return len(optimizer.clips) + (optimizer.automatic_loss_scaling or layout.plan.check_floats)
+
+
+def measure(builder: Builder, gradients: Gradients) -> Tensor | None:
+    """Each clip's squared norm, then a number that is NaN if any gradient is not finite."""
+    layout, optimizer = builder.layout, _optimizer(builder.layout)
+    if not (count := measure_count(layout)):
+        return None
+    rule = optim.implementation(optimizer.rule)
+    zero = torch.zeros((), device=builder.tracer.device)
+    whole, shards = [zero] * count, [zero] * count
+    for name, gradient in gradients.items():
+        totals = shards if name in layout.sharded else whole
+        clipped = rule.clipped(optimizer.rule, _operands(builder, name, gradient))
+        for index, clip in enumerate(optimizer.clips):
+            if clip.weights is None or name in clip.weights:
+                totals[index] = totals[index] + clipped.square().sum().float()
+        if count > len(optimizer.clips):
+            totals[-1] = totals[-1] + (clipped * 0).sum().float()
+    if layout.sharded.isdisjoint(gradients):
+        return torch.stack(whole)
+    return torch.stack(whole) + collectives.all_reduce(torch.stack(shards))
+
+
+def _clip_factor(layout: Layout, name: str, factors: Sequence[Tensor]) -> Tensor | None:
+    result = None
+    for clip, factor in zip(_optimizer(layout).clips, factors, strict=True):
+        if clip.weights is None or name in clip.weights:
+            result = factor if result is None else result * factor
+    return result
+
+
+def _trust_ratios(
+    layout: Layout, operands: Mapping[str, Operands], steps: Mapping[str, Step]
+) -> dict[str, Tensor]:
+    squares = {}
+    for name, step in steps.items():
+        if step.trust is not None:
+            pair = (operands[name].weight.square(), step.direction.square())
+            if name in layout.program.groups:  # Each group's weight has its own norm.
+                shape = (-1, *[1] * (step.direction.dim() - 1))
+                squares[name] = [x.reshape(len(x), -1).sum(1).view(shape) for x in pair]
+            else:
+                squares[name] = [x.sum() for x in pair]
+    if partial := [name for name in squares if name in layout.sharded]:
+        totals = collectives.all_reduce(torch.stack([x for n in partial for x in squares[n]]))
+        squares |= {name: [totals[2 * i], totals[2 * i + 1]] for i, name in enumerate(partial)}
+    return {
+        name: trust(weight.sqrt(), direction.sqrt())
+        for name, (weight, direction) in squares.items()
+        if (trust := steps[name].trust) is not None
+    }
+
+
+def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> None:
+    """Update the weights that ``gradients`` names, and their optimiser state."""
+    layout, optimizer = builder.layout, _optimizer(builder.layout)
+    rule = optim.implementation(optimizer.rule)
+    factors, finite = [], None
+    if measures is not None:
+        norms = measures.sqrt()
+        factors = [
+            torch.where(norms[index] > clip.limit, clip.limit / norms[index], 1.0)
+            for index, clip in enumerate(optimizer.clips)
+        ]
+        finite = measures[-1] == 0 if optimizer.automatic_loss_scaling else None
+
+    def unless_skipped(new: Tensor, old: Tensor) -> Tensor:
+        return new if finite is None else torch.where(finite, new, old)
+
+    operands = {name: _operands(builder, name, g) for name, g in gradients.items()}
+    steps = {
+        name: rule.step(optimizer.rule, operands[name], _clip_factor(layout, name, factors))
+        for name in gradients
+    }
+    ratios = _trust_ratios(layout, operands, steps)
+    shards = {}
+    for name, step in steps.items():
+        key, old = Key("state", name), operands[name]
+        rate = old.coefficients["rate"]
+        rate = rate * ratios[name] if name in ratios else rate
+        weight = unless_skipped(torch.addcmul(old.weight, step.direction, rate), old.weight)
+        state = step.afterwards(weight) if step.afterwards else step.state
+        for slot, new in state.items():
+            new = unless_skipped(new, old.state[slot])
+            builder.store_rounded(Key("optimizer", (name, slot)), new)
+        if name in layout.sharded and layout.slots[key].whole is None:
+            shards[name] = builder.rounded(key, weight)
+        else:
+            builder.store_rounded(key, weight)
+    for name, weight in shard.gather_shards(shards, layout.whole, layout.plan.processes).items():
+        builder.store(Key("state", name), weight)
+
+
+def conclude(builder: Builder, measures: Tensor | None) -> None:
+    """After the last weight: adjust the automatic loss scale, or report bad gradients."""
+    if measures is None:
+        return
+    finite = measures[-1] == 0
+    if DYNAMIC_SCALE in builder.layout.slots:
+        factor, streak = builder.load(DYNAMIC_SCALE).unbind()
+        streak = torch.where(finite, streak + 1, 0.0)
+        grow = streak >= _GROWTH_INTERVAL
+        factor = factor * torch.where(finite, torch.where(grow, 2.0, 1.0), 0.5)
+        new = [factor.clamp(*_SCALE_LIMITS), torch.where(grow, 0.0, streak)]
+        builder.store(DYNAMIC_SCALE, torch.stack(new))
+    elif GRADIENT_CHECK in builder.layout.slots:
+        failed = torch.where(finite, PASSED, 0)
+        builder.store(GRADIENT_CHECK, torch.maximum(builder.load(GRADIENT_CHECK), failed))
