@@ -1,7 +1,40 @@
 """PopTorch's API, running on Tremula."""
 
-from poptorch._errors import ConfigFileError, Error, RecoverableError, UnrecoverableError
+from poptorch import enums, ops, optim, options, poptorch_core
+from poptorch._blocks import module_repr
+from poptorch._data import AsynchronousDataAccessor, DataLoader
+from poptorch._errors import Error, RecoverableError, UnrecoverableError
+from poptorch._errors import create_error as createPoptorchError
+from poptorch._executor.devices import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptorch._executor.executor import PoplarExecutor, inferenceModel, trainingModel
 from poptorch._logging import setLogLevel
 from poptorch._structure import ICustomArgParser, registerCustomArgParser
 from poptorch.enums import *  # noqa: F403
+from poptorch.ops import *  # noqa: F403
 from poptorch.options import *  # noqa: F403
+
+__version__ = "3.4.0"
+"""The release of the SDK whose API this is. Tremula's own is ``tremula.__version__``."""
+
+__all__ = [
+    "AsynchronousDataAccessor",
+    "DataLoader",
+    "Error",
+    "ICustomArgParser",
+    "PoplarExecutor",
+    "RecoverableError",
+    "UnrecoverableError",
+    "createPoptorchError",
+    "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "module_repr",
+    "optim",
+    "poptorch_core",
+    "registerCustomArgParser",
+    "setLogLevel",
+    "trainingModel",
+]
+__all__ += enums.__all__
+__all__ += ops.__all__
+__all__ += options.__all__

@@ -216,6 +216,10 @@ class Options(OptionsDict):
         self._relax_optimizer_checks = relax
         return self
 
+    def showCompilationProgressBar(self, show: bool = True) -> Self:
+        self._show_compilation_progress_bar = show
+        return self
+
     # Devices
 
     def connectionType(self, connection_type: ConnectionType) -> Self:
@@ -290,10 +294,6 @@ class Options(OptionsDict):
 
     def modelName(self, name: str) -> Self:
         self.createOrSet(model_name=name)
-        return self
-
-    def showCompilationProgressBar(self, show: bool = True) -> Self:
-        self._show_compilation_progress_bar = show
         return self
 
     def disableModuleNamescope(self) -> Self:

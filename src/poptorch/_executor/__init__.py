@@ -1,0 +1,1 @@
+"""``PoplarExecutor`` and its parts, one job to a file."""

@@ -1,0 +1,135 @@
+"""How many virtual IPUs a model takes, and its hold on them."""
+
+import math
+import os
+
+import torch
+
+from poptorch._errors import create_error, require
+from poptorch._logging import logger
+from poptorch.enums import ConnectionType
+from poptorch.options import Options
+from tremula.runtime import pool
+from tremula.runtime.executable import Executable
+
+_IPU_VERSION = 2
+_PROCESS_LIMIT = 64
+
+
+def _flag(name: str) -> bool:
+    text = os.environ.get(name, "").strip() or "0"
+    if not text.isdecimal():
+        raise create_error(f"{name} must be 0 or 1, not {text!r}. Correct or unset it.")
+    return int(text) != 0
+
+
+def _model_by_default() -> bool:
+    return _flag("POPTORCH_IPU_MODEL") or _flag("POPTORCH_SMALL_IPU_MODEL")
+
+
+def hardware_version(num_ipus: int = 1) -> int:
+    """The version of the pool's IPUs, or 0 if it has too few or the IPU model replaces them."""
+    return 0 if _model_by_default() or not 1 <= num_ipus <= pool.size() else _IPU_VERSION
+
+
+def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
+    """Whether the pool of virtual IPUs has this many, free or not."""
+    return hardware_version(num_ipus) != 0
+
+
+def ipuHardwareVersion() -> int:
+    require(ipuHardwareIsAvailable(), "No IPU hardware available on this system")
+    return _IPU_VERSION
+
+
+class Device:
+    """A model's claim on IPUs. Making one checks that the claim could ever be met."""
+
+    def __init__(self, ipus: int, options: Options) -> None:
+        self._ipus = ipus
+        self._id = getattr(options, "ipu_id", None)
+        self._timeout = options.Tremula._attach_timeout
+        self._lease: pool.Lease | None = None
+        self._executable: Executable | None = None
+        offline = options.connection_type == ConnectionType.Never
+        if options.exists("use_model"):
+            self._simulated = options.use_model
+            state = "Enabled" if options.use_model else "Disabled"
+            logger.info("From the user configuration: Ipu model: %s", state)
+        else:
+            self._simulated = _model_by_default()
+        if ipus > (limit := max(_PROCESS_LIMIT, pool.size())):
+            raise create_error(
+                f"Too many IPUs requested ({ipus}). Experiments that need more than {limit} IPUs "
+                "require distributed execution."
+            )
+        if offline and self._id is not None:
+            raise create_error(
+                "Offline compilation targeting a specific id not supported. Remove useIpuId()."
+            )
+        if not offline and not self._simulated:
+            _check_power_of_two(ipus, options.auto_round_num_ipus)
+
+    @property
+    def attached(self) -> bool:
+        return self._executable is not None
+
+    def attach(self, executable: Executable) -> None:
+        if not self._simulated:
+            timeout = self._timeout or (math.inf if _flag("POPTORCH_WAIT_FOR_IPU") else 0)
+            self._lease = pool.acquire(self._ipus, device_id=self._id, timeout=timeout)
+            logger.debug("Acquired %d IPU(s): running on device Id %d.", self._ipus, self._lease.id)
+        try:
+            executable.attach(self._real_devices(executable.ipus))
+        except BaseException:
+            self.release()
+            raise
+        self._executable = executable
+        logger.debug("Attached to device %d", self._lease.id if self._lease else 0)
+
+    def compile(self, executable: Executable, show_progress: bool) -> None:
+        """Compile for the devices that the model has, or would have."""
+        if self.attached:
+            executable.compile(show_progress)
+            return
+        executable.attach(self._real_devices(executable.ipus))
+        try:
+            executable.compile(show_progress)
+        finally:
+            executable.detach()
+
+    def detach(self) -> None:
+        if self._executable is not None:
+            self._executable.detach()
+            logger.debug("Detached from device %d", self._lease.id if self._lease else 0)
+        self.release()
+
+    def release(self) -> None:
+        """Give the IPUs back without moving the executable's state off them."""
+        if self._lease is not None:
+            self._lease.release()
+        self._lease = self._executable = None
+
+    def _real_devices(self, count: int) -> list[torch.device]:
+        if self._lease is not None:
+            return list(self._lease.devices[:count])
+        real = (torch.device("cpu"),) if self._simulated else pool.real_devices()
+        return [real[index % len(real)] for index in range(count)]
+
+
+def _check_power_of_two(ipus: int, round_up: bool) -> None:
+    reserved = pool.group_size(ipus)
+    if reserved == ipus:
+        return
+    reason = "because PopTorch must reserve a power of 2 or maximum of 64 IPUs per process"
+    if not round_up:
+        raise create_error(
+            f"The model specifies the use of {ipus} IPUs, however PopTorch must reserve a minimum "
+            f"of {reserved} in order to allow the model to run, {reason}. Please reconfigure your "
+            "model to use a different number of IPUs or set "
+            "poptorch.Options().autoRoundNumIPUs(True)."
+        )
+    logger.warning(
+        f"Reserving {reserved} IPUs when the model specifices the use of only {ipus}, {reason}. "
+        f"{reserved - ipus} will be reserved but not used."
+    )

@@ -1,0 +1,417 @@
+"""``PoplarExecutor``: a wrapped model. It translates the SDK's calls and delegates them."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from poptorch import optim
+from poptorch._blocks import module_repr
+from poptorch._errors import create_error, require, translate
+from poptorch._executor import host_weights
+from poptorch._executor import user_model as wrapping
+from poptorch._executor.arguments import Args, ArgsParser
+from poptorch._executor.batching import Inputs, Outputs
+from poptorch._executor.devices import Device
+from poptorch._executor.host_weights import HostWeights
+from poptorch._executor.optimizer_binding import OptimizerBinding
+from poptorch._executor.plan import ipus_needed, make_plan, weight_grouping
+from poptorch._executor.tracing import trace
+from poptorch._logging import logger
+from poptorch._options.validation import validate
+from poptorch.enums import ConnectionType, OutputMode
+from poptorch.options import Options
+from tremula.errors import TremulaError
+from tremula.plan import Plan, Strategy
+from tremula.runtime.executable import Executable
+from tremula.runtime.summary import Summary
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    """Everything that ``destroy()`` throws away."""
+
+    executable: Executable
+    plan: Plan
+    device: Device
+    weights: HostWeights
+    inputs: Inputs
+    outputs: Outputs
+
+
+@contextlib.contextmanager
+def _sdk_errors() -> Iterator[None]:
+    try:
+        yield
+    except TremulaError as error:
+        raise translate(error) from None
+
+
+class PoplarExecutor:
+    """What ``trainingModel`` and ``inferenceModel`` return. Call it as you would the model.
+
+    It compiles at the first call, and keeps its own copy of the weights from then on. Other
+    attributes are the model's.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        options: Options | None,
+        training: bool,
+        poptorch_version: str | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        user_model: Any = None,
+    ) -> None:
+        self._compiled: _Compiled | None = None
+        self._model = model
+        self._user_model = model if user_model is None else user_model
+        self._training = training
+        self._args_parser = ArgsParser(model)
+        self._options = _own_options(options, training)
+        self._offline = self._options.connection_type == ConnectionType.Never
+        self._training_calls = wrapping.training_calls(self._user_model)
+        self._calls_seen = 0
+        self._binding: OptimizerBinding | None = None
+        self.per_replica_params: dict[str, Any] = {}
+        if training:
+            if not isinstance(self._user_model, torch.nn.Module):
+                raise TypeError(f"Only a torch.nn.Module can be trained, not {type(model)}.")
+            if optimizer is None:
+                optimizer = optim.SGD(self._user_model.parameters(), lr=0.01)
+            self._binding = OptimizerBinding(optimizer, self._options)
+            wrapping.wrap(self._user_model, self)
+        else:
+            require(optimizer is None, "Optimizer should be None for inference")
+
+    @property
+    def model(self) -> Any:
+        return self._user_model
+
+    @property
+    def options(self) -> Options:
+        """A frozen copy of the options, with the defaults for this kind of model filled in."""
+        return self._options
+
+    # Compiling and running
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile for inputs like these, without running. Unless the back end is ``direct``,
+        this builds native code now instead of waiting until it would pay."""
+        arguments = self._args_parser(args, kwargs)
+        if self._compiled is not None:
+            logger.warning("Call to compile() ignored: the executable is already compiled")
+            return
+        compiled = self._compile(arguments)
+        with _sdk_errors():
+            compiled.device.compile(
+                compiled.executable, self._options._show_compilation_progress_bar
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._offline:
+            raise AssertionError(
+                "Trying to run a model on an offline device (ConnectionType.Never): "
+                "use model.compile(inputs) instead of model(inputs)"
+            )
+        compiled = self._compiled or self._compile(self._args_parser(args, kwargs))
+        given = compiled.inputs.tensors(args, kwargs)
+        if not compiled.device.attached:
+            self.attachToDevice()
+        binding = self._binding
+        if binding is None:
+            if self._calls_seen != self._training_calls.count:
+                logger.debug("Implicit copyWeightsToDevice()")
+                self.copyWeightsToDevice()
+        elif binding.out_of_step:
+            self._restore_optimizer_state()
+        inputs = compiled.inputs.prepare(given)
+        try:
+            outputs = compiled.executable.run(inputs)
+        except TremulaError as error:
+            raise translate(error) from None
+        finally:  # An interrupted call may have finished some of its updates.
+            if binding is not None:
+                compiled.weights.mark_stale(self._model)
+                binding.note_update()
+                self._training_calls.count += 1
+        compiled.inputs.copy_back(given, inputs)
+        return compiled.outputs(outputs)
+
+    @_sdk_errors()
+    def _compile(self, arguments: Args) -> _Compiled:
+        options, binding = self._options, self._binding
+        validate(options.toDict())
+        if binding is not None:
+            if wrapping.trainer_of(self._user_model) is not self:
+                wrapping.wrap(self._user_model, self)
+            binding.take_loaded_values()
+        host_weights.fetch_everything()
+        tensors = host_weights.named_tensors(self._model)
+        groups = {
+            name: weight_grouping(name, tensors, setting, options)
+            for name, setting in self.per_replica_params.items()
+        }
+        traced = trace(self._model, arguments, options, self._training, groups)
+        program = traced.program
+        device = Device(ipus_needed(program, options), options)
+        optimizer = binding and binding.make_plan(tensors, program.trainable)
+        buffers = [name for name, t in tensors.items() if not isinstance(t, torch.nn.Parameter)]
+        plan = make_plan(program, options, optimizer, buffers)
+        hyper, loss_scale = binding.initial_values(optimizer) if binding and optimizer else ([], 1)
+        logger.debug("Writing weights from host to IPU memory.")
+        state = {name: tensor.detach() for name, tensor in tensors.items()}
+        seed = getattr(options, "random_seed", None)
+        executable = Executable(program, plan, state, hyper, loss_scale, seed)
+        compiled = _Compiled(
+            executable,
+            plan,
+            device,
+            HostWeights(executable, program, self),
+            Inputs(self._args_parser, arguments, program, options),
+            Outputs(traced.result, traced.constants, program, plan),
+        )
+        if options.connection_type == ConnectionType.Always:
+            device.attach(executable)
+        self._compiled, self._calls_seen = compiled, self._training_calls.count
+        if binding and optimizer:
+            binding.connect(executable, optimizer, {name: len(tensors[name]) for name in groups})
+        if device.attached:
+            self._restore_optimizer_state()
+        return compiled
+
+    def _require_compiled(self) -> _Compiled:
+        if self._compiled is None:
+            raise create_error(
+                "Model has not been compiled or has been destroyed. Call it, or compile(), first."
+            )
+        return self._compiled
+
+    def isCompiled(self) -> bool:
+        return self._compiled is not None
+
+    def summary(self) -> Summary:
+        """What the engine made of the model: back end, fusion, stages and where state lives."""
+        return self._require_compiled().executable.summary()
+
+    @_sdk_errors()
+    def destroy(self) -> None:
+        """Fetch what was trained, free the IPUs and unwrap the model. A call compiles again."""
+        if self._compiled is not None:
+            self.copyWeightsToHostIfNeeded()
+            if self._binding is not None:
+                self._binding.disconnect()
+            self._compiled.device.release()
+            self._compiled = None
+        if wrapping.trainer_of(self._user_model) is self:
+            wrapping.unwrap(self._user_model)
+
+    # Weights
+
+    @_sdk_errors()
+    def copyWeightsToHost(self) -> None:
+        """Overwrite the model's weights and buffers with the device's."""
+        self._require_compiled().weights.to_host(self._model)
+
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        """Fetch what training has changed, as reading a weight does. True if anything had."""
+        if self._compiled is None or not self._compiled.weights.stale:
+            return False
+        self._compiled.weights.fetch_stale()
+        return True
+
+    @_sdk_errors()
+    def copyWeightsToDevice(self) -> None:
+        """Overwrite the device's weights and buffers with the model's.
+
+        Training that the host has not yet read is lost, as in the SDK.
+        """
+        self._require_compiled().weights.to_device(self._model)
+        self._calls_seen = self._training_calls.count
+
+    @_sdk_errors()
+    def copyNamedBuffersToDevice(self) -> None:
+        """Copy only the buffers listed in ``Options.updatableNamedBuffers``."""
+        weights = self._require_compiled().weights
+        names = self._options._Popart.options.get("updatableNamedBuffers")
+        if names is None:
+            raise create_error(
+                "No named buffers marked as updatable via updatableNamedBuffers option"
+            )
+        weights.to_device(self._model, names)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Load into the model and, unlike the model's own method, onto the device too."""
+        self.copyWeightsToHostIfNeeded()  # What a partial state leaves out keeps its training.
+        result = self._user_model.load_state_dict(state_dict, strict)
+        if self.isAttachedToDevice():
+            logger.debug("load_state_dict: implicit copyWeightsToDevice()")
+            self.copyWeightsToDevice()
+        return result
+
+    def _set_grouping(self, name: str, setting: Any) -> None:
+        if self._compiled is not None:
+            raise create_error("Call replicaGrouping() before the model compiles.")
+        self.per_replica_params[name] = setting
+
+    # The optimiser and random numbers
+
+    @_sdk_errors()
+    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Apply the optimiser's present settings. Call it after each step of a scheduler."""
+        if self._binding is None:
+            raise create_error("An inferenceModel has no optimiser. Use poptorch.trainingModel.")
+        self._binding.set(optimizer)
+        if self.isAttachedToDevice():
+            self._restore_optimizer_state()
+
+    @_sdk_errors()
+    def _restore_optimizer_state(self) -> None:
+        if self._binding is not None and self._binding.out_of_step:
+            if self._binding.has_state:
+                self.copyWeightsToHostIfNeeded()
+            self._binding.bring_in_step()
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The seed and the position in its stream. Assign it to repeat or resume a run."""
+        executable = self._require_compiled().executable
+        logger.debug("Reading random seed. Reading RNG state.")
+        return list(executable.rng_state)
+
+    @rng_state.setter
+    def rng_state(self, state: Iterable[int]) -> None:
+        executable = self._require_compiled().executable
+        numbers = [int(number) for number in state]
+        if len(numbers) not in (1, 2):
+            raise create_error(
+                f"rng_state is [seed] or [seed, position], not {len(numbers)} numbers. The state "
+                "of IPU hardware cannot be restored: keep only its first number, the seed."
+            )
+        logger.debug("Setting random seed to: %d", numbers[0])
+        if len(numbers) == 2:
+            logger.debug("Setting RNG state")
+        with _sdk_errors():
+            executable.rng_state = (numbers[0], sum(numbers[1:]))
+
+    # Devices
+
+    def isAttachedToDevice(self) -> bool:
+        return self._compiled is not None and self._compiled.device.attached
+
+    @_sdk_errors()
+    def attachToDevice(self) -> None:
+        """Take IPUs again, and send them the model's weights. A call does this if need be."""
+        compiled = self._require_compiled()
+        require(not self._offline, "Trying to attach to an offline device (ConnectionType.Never)")
+        if compiled.device.attached:
+            raise create_error("Device is already attached")
+        compiled.device.attach(compiled.executable)
+        self.copyWeightsToDevice()
+        self._restore_optimizer_state()
+
+    @_sdk_errors()
+    def detachFromDevice(self) -> None:
+        """Free the IPUs for another model. Nothing that was trained or compiled is lost."""
+        compiled = self._require_compiled()
+        if not compiled.device.attached:
+            raise create_error("Device is not attached")
+        self.copyWeightsToHostIfNeeded()
+        # Reading a sharded state needs every process, but one may detach alone.
+        if self._binding is not None and compiled.plan.processes == 1:
+            self._binding.fetch_state()
+        compiled.device.detach()
+
+    def cycleCount(self) -> int:
+        raise create_error("There are no IPU cycles to count. Time the call instead.")
+
+    # Private names that libraries built on the SDK read
+
+    @property
+    def _executable(self) -> Executable | None:
+        return self._compiled and self._compiled.executable
+
+    @property
+    def _executable_inputs(self) -> Args | None:
+        return self._compiled and self._compiled.inputs.compiled_for
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._binding and self._binding.optimizer
+
+    # Standing in for the model
+
+    def __getattr__(self, name: str) -> Any:
+        if "_training" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        # As in the SDK, eval() on an inference wrapper changes the copy that it will capture.
+        value = getattr(self._user_model if self._training else self._model, name)
+        if isinstance(value, torch.nn.Parameter):
+            setter = functools.partial(self._set_grouping, name)
+            return wrapping.GroupableParameter.of(value, setter)
+        return value
+
+    def __repr__(self) -> str:
+        model = self._user_model
+        return module_repr(model) if isinstance(model, torch.nn.Module) else repr(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies hold the model, options and optimiser, and compile again when called."""
+        arguments = (self._model, self._options, self._training, None, self._optimizer)
+        return {"arguments": (*arguments, self._user_model), "groups": self.per_replica_params}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PoplarExecutor.__init__(self, *state["arguments"])
+        self.per_replica_params.update(state["groups"])
+
+
+def _own_options(options: Options | None, training: bool) -> Options:
+    if options is None:
+        options = Options()
+    elif not isinstance(options, Options):
+        raise create_error(
+            f"Invalid type: 'options' is of type {type(options)} (Expected poptorch.Options)"
+        )
+    if not training and options.Training.gradient_accumulation != 1:
+        message = (
+            "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as "
+            "its default value (1) when running a poptorch.inferenceModel()."
+        )
+        if options._execution_strategy._kind is Strategy.PIPELINED:
+            message += (
+                " Use poptorch.Options().deviceIterations to process a sufficient number of "
+                "batches each run for pipelined execution instead."
+            )
+        raise create_error(message)
+    options._freeze()
+    own = options.clone()
+    if own.defaultOutputMode():
+        own.outputMode(OutputMode.Final if training else OutputMode.All)
+    own._freeze()
+    return own
+
+
+def trainingModel(
+    model: torch.nn.Module | PoplarExecutor,
+    options: Options | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> PoplarExecutor:
+    """Wrap a model whose ``forward`` computes a loss, so that each call also trains it.
+
+    The default optimiser is SGD at 0.01. Reading the model's weights gives the trained values.
+    """
+    if isinstance(model, PoplarExecutor):
+        model = model.model
+    wrapping.check_unwrapped(model)
+    return PoplarExecutor(copy.copy(model), options, True, optimizer=optimizer, user_model=model)
+
+
+def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
+    """Wrap a model, or a function, for inference. It does not call ``eval()`` for you."""
+    if isinstance(model, PoplarExecutor):
+        model = model.model
+    return PoplarExecutor(copy.copy(model), options, False, user_model=model)

@@ -1,0 +1,94 @@
+"""Run the user's ``forward`` once, under the engine's capture."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from poptorch import _blocks
+from poptorch._executor.arguments import Args
+from poptorch._executor.batching import micro_batch
+from poptorch._executor.plan import total_replicas
+from poptorch._structure import flatten
+from poptorch.options import Options
+from tremula.capture import capture_module
+from tremula.plan import Grouping
+from tremula.program import Program
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    result: Any
+    """What ``forward`` returned: the containers to return the outputs in."""
+    constants: dict[int, torch.Tensor]
+    """Host tensors in the result, by position. They come back as they are."""
+
+
+def trace(
+    model: Callable[..., Any],
+    arguments: Args,
+    options: Options,
+    training: bool,
+    groups: Mapping[str, Grouping],
+) -> Trace:
+    strided = options._Popart.options.get("groupNormStridedChannelGrouping")
+    results: list[Any] = []
+    constants: dict[int, torch.Tensor] = {}
+
+    def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        bound = arguments.with_tensors(inputs)
+        with (
+            _blocks.placing(options._execution_strategy),
+            _StridedGroupNorm() if strided else contextlib.nullcontext(),
+        ):
+            results.append(model(*bound.args, **bound.kwargs))
+        tensors = flatten(results[0])
+        constants.update({i: t for i, t in enumerate(tensors) if _is_on_host(t)})
+        return [tensor for i, tensor in enumerate(tensors) if i not in constants]
+
+    examples = [micro_batch(tensor, options) for tensor in arguments.tensors()]
+    module = model if isinstance(model, torch.nn.Module) else None
+    program = capture_module(
+        module, call, examples, training=training, groups=groups, replicas=total_replicas(options)
+    )
+    if constants:
+        warnings.warn("Output expected to be on the IPU but is on cpu", stacklevel=2)
+    return Trace(program, results[0], constants)
+
+
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+class _StridedGroupNorm(TorchFunctionMode):
+    """Puts channel ``c`` in group ``c % groups``, where PyTorch groups neighbours."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.nn.functional.group_norm, torch.group_norm):
+            func = _strided_group_norm
+        return func(*args, **(kwargs or {}))
+
+
+def _strided_group_norm(
+    input: torch.Tensor,
+    num_groups: int,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> torch.Tensor:
+    def shuffle(tensor: torch.Tensor, axis: int, stride: int) -> torch.Tensor:
+        return (
+            tensor.unflatten(axis, (-1, stride)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+        )
+
+    weight, bias = (None if t is None else shuffle(t, 0, num_groups) for t in (weight, bias))
+    normal = torch.nn.functional.group_norm(
+        shuffle(input, 1, num_groups), num_groups, weight, bias, eps
+    )
+    return shuffle(normal, 1, input.shape[1] // num_groups)

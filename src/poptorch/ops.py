@@ -1,0 +1,79 @@
+"""Functions to call inside ``forward``. They all work in plain PyTorch too."""
+
+from typing import Any
+
+import torch
+
+from poptorch._blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from poptorch._errors import create_error, require, translate
+from poptorch._options.base import require_type
+from poptorch.enums import MatMulSerializationMode
+from tremula import capture, ops
+from tremula.errors import TremulaError
+
+__all__ = [
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "identity_loss",
+    "isRunningOnIpu",
+    "recomputationCheckpoint",
+    "removeBlocks",
+    "serializedMatMul",
+]
+
+_SERIAL_AXES: dict[MatMulSerializationMode, Any] = {
+    MatMulSerializationMode.InputChannels: "rows",
+    MatMulSerializationMode.ReducingDim: "inner",
+    MatMulSerializationMode.OutputChannels: "columns",
+}
+
+
+def isRunningOnIpu() -> bool:
+    """True while ``forward`` is being captured for a wrapped model, and False on the host."""
+    return capture.is_capturing()
+
+
+def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Mark ``x`` as the loss, after taking its "sum" or "mean", or leaving it with "none".
+
+    Arithmetic on the result changes what is returned, but not the gradient.
+    """
+    require(
+        reduction in ("sum", "mean", "none"),
+        f"Unsupported reduction type! Choose sum, mean or none, not {reduction!r}.",
+    )
+    if not isinstance(x, torch.Tensor):
+        raise create_error(f"identity_loss takes a tensor, not {type(x)}.")
+    return ops.mark_loss(x if reduction == "none" else getattr(x, reduction)())
+
+
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    """Keep these tensors for the backward pass, so that recomputation restarts from them."""
+    sequence = len(tensors) == 1 and isinstance(tensors[0], (tuple, list))
+    items = tensors[0] if sequence else tensors
+    if not all(isinstance(item, torch.Tensor) for item in items):
+        raise ValueError("All inputs must be tensors")
+    kept = [ops.checkpoint(item) for item in items]
+    if sequence:
+        return type(items)(kept)
+    return kept[0] if len(kept) == 1 else tuple(kept)
+
+
+def serializedMatMul(
+    lhs: torch.Tensor,
+    rhs: torch.Tensor,
+    mode: MatMulSerializationMode,
+    factor: int = 0,
+    keep_precision: bool = False,
+) -> torch.Tensor:
+    """``lhs @ rhs`` as ``factor`` smaller products. ``keep_precision`` is a hint."""
+    require_type(mode, MatMulSerializationMode, "mode")
+    require_type(factor, int, "factor")
+    require_type(keep_precision, bool, "keep_precision")
+    if mode is MatMulSerializationMode.Disabled or factor in (0, 1):
+        return torch.matmul(lhs, rhs)
+    try:
+        return ops.serial_matmul(lhs, rhs, _SERIAL_AXES[mode], factor)
+    except TremulaError as error:
+        raise translate(error) from None
