@@ -1,0 +1,213 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import poptorch
+from poptorch import optim
+from tests.test_poptorch.support import assert_same_weights, batch, eager_steps, twins
+
+OURS = [
+    (optim.SGD, {"momentum": 0.9, "weight_decay": 0.1, "loss_scaling": 8.0}),
+    (optim.SGD, {"momentum": 0.9, "use_combined_accum": True, "velocity_scaling": 4.0}),
+    (optim.SGD, {"momentum": 0.5, "nesterov": True}),
+    (optim.Adam, {"weight_decay": 0.5}),
+    (optim.AdamW, {"weight_decay": 0.5, "betas": (0.5, 0.7)}),
+    (optim.RMSprop, {"momentum": 0.5, "centered": True}),
+    (optim.LAMB, {"max_weight_norm": 0.5}),
+    (optim.LAMB, {"bias_correction": False}),
+]
+TORCH = [
+    (torch.optim.SGD, {"momentum": 0.9}),
+    (torch.optim.Adam, {"weight_decay": 0.5}),
+    (torch.optim.Adam, {"weight_decay": 0.5, "decoupled_weight_decay": True}),
+    (torch.optim.AdamW, {"weight_decay": 0.5}),
+    (torch.optim.RMSprop, {"weight_decay": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("kind", "settings"), OURS + TORCH)
+def test_the_device_follows_the_cpu_with_groups_and_a_scheduler(kind, settings):
+    def make(model):
+        groups = [{"params": model.first.parameters(), "lr": 0.03}]
+        groups.append({"params": model.second.parameters()})
+        optimizer = kind(groups, lr=0.01, **settings)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    model, reference = twins()
+    (optimizer, schedule), (eager, eager_schedule) = make(model), make(reference)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    for _ in range(3):
+        trainer(*batch())
+        schedule.step()
+        trainer.setOptimizer(optimizer)
+        eager_steps(reference, eager)
+        eager_schedule.step()
+    assert_same_weights(model, reference)
+
+
+def test_lamb_on_the_cpu_follows_its_formula():
+    weight = torch.nn.Parameter(torch.tensor([3.0, 4.0]))
+    weight.grad = torch.tensor([2.0, -1.0])
+    optim.LAMB([weight], lr=0.1, weight_decay=0.5, max_weight_norm=2.0).step()
+    step = torch.tensor([1 + 1.5, -1 + 2.0])
+    torch.testing.assert_close(weight.data, torch.tensor([3.0, 4.0]) - 0.1 * 2 * step / step.norm())
+
+
+def test_changes_wait_for_set_optimizer():
+    model, reference = twins()
+    optimizer = optim.SGD(model.parameters(), lr=0.01)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    optimizer.param_groups[0]["lr"] = 1.0
+    trainer(*batch())
+    eager_steps(reference)
+    assert_same_weights(model, reference)
+
+
+def test_weights_outside_every_group_train_with_the_defaults():
+    model, reference = twins()
+    groups = [{"params": model.first.parameters(), "lr": 0.0}]
+    poptorch.trainingModel(model, optimizer=optim.SGD(groups, lr=0.1))(*batch())
+    eager_steps(reference, torch.optim.SGD(reference.second.parameters(), lr=0.1))
+    assert_same_weights(model, reference)
+
+
+def test_clipping_uses_one_norm():
+    model, reference = twins()
+    optimizer = optim.SGD(model.parameters(), lr=1.0, max_grad_norm=0.05)
+    poptorch.trainingModel(model, optimizer=optimizer)(*batch())
+    reference(*batch())[1].backward()
+    torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.05)
+    torch.optim.SGD(reference.parameters(), lr=1.0).step()
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (lambda m: optim.SGD(m.parameters(), 1.0, momentum=0.5), "markAsVariable.'momentum'"),
+        (lambda m: optim.SGD(m.parameters(), 1.0, loss_scaling=2.0), "loss_scaling was compiled"),
+        (lambda m: optim.SGD(m.parameters(), 1.0, max_grad_norm=1.0), "max_grad_norm cannot"),
+        (lambda m: optim.Adam(m.parameters()), "type cannot change"),
+        (lambda m: optim.SGD([{"params": [p]} for p in m.parameters()], 1.0), "number of param"),
+    ],
+)
+def test_a_refused_replacement_changes_nothing(replacement, message):
+    model, reference = twins()
+    trainer = poptorch.trainingModel(model)
+    trainer(*batch())
+    with pytest.raises(poptorch.Error, match=message):
+        trainer.setOptimizer(replacement(model))
+    trainer(*batch())
+    eager_steps(reference, steps=2)
+    assert_same_weights(model, reference)
+
+
+def test_an_attribute_marked_variable_can_change():
+    model, reference = twins()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    optimizer.variable_attrs.markAsVariable("weight_decay")
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer.compile(*batch())
+    optimizer.param_groups[0]["weight_decay"] = 0.5
+    trainer.setOptimizer(optimizer)
+    trainer(*batch())
+    eager_steps(reference, torch.optim.SGD(reference.parameters(), lr=0.1, weight_decay=0.5))
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("make", "error"),
+    [
+        (lambda p: torch.optim.Adam(p, amsgrad=True), ValueError),
+        (lambda p: optim.SGD(p, 0.1, maximize=True), ValueError),
+        (lambda p: optim.SGD(p, 0.1, loss_scaling=0.0), ValueError),
+        (lambda p: optim.Adam(p, max_grad_norm=float("nan")), ValueError),
+        (lambda p: optim.Adam(p, accum_type=torch.int32), AssertionError),
+        (torch.optim.Adagrad, AssertionError),
+    ],
+)
+def test_unsupported_optimisers_raise_and_leave_the_model_unwrapped(make, error):
+    model, reference = twins()
+    with pytest.raises(error):
+        poptorch.trainingModel(model, optimizer=make(model.parameters()))
+    assert type(model) is type(reference)
+
+
+def test_an_optimiser_of_another_model_is_refused():
+    model, other = twins()
+    with pytest.raises(poptorch.Error, match="not one of this model's parameters"):
+        poptorch.trainingModel(model, optimizer=optim.Adam(other.parameters()))(*batch())
+
+
+@pytest.mark.parametrize("compiled_first", [False, True])
+@pytest.mark.parametrize(("kind", "settings"), OURS)
+def test_a_checkpoint_resumes_exactly(kind, settings, compiled_first):
+    model, resumed = twins()
+    optimizer = kind(model.parameters(), lr=0.02, **settings)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    for _ in range(2):
+        trainer(*batch())
+    file = io.BytesIO()
+    torch.save((model.state_dict(), optimizer.state_dict()), file)
+    trainer(*batch())
+
+    weights, state = torch.load(io.BytesIO(file.getvalue()))
+    changed = {"loss_scaling": 2.0} if "loss_scaling" in settings else {}
+    second = kind(resumed.parameters(), lr=0.5, **settings | changed)
+    resumer = poptorch.trainingModel(resumed, optimizer=second)
+    if compiled_first:
+        resumer(*batch())
+    resumer.load_state_dict(weights)
+    second.load_state_dict(state)
+    resumer(*batch())
+    assert_same_weights(resumed, model, rtol=0, atol=0)
+
+
+def test_state_has_popart_names_and_the_chosen_types():
+    model, reference = twins()
+    optimizer = optim.Adam(model.parameters(), lr=0.25, first_order_momentum_accum_type=torch.half)
+    assert optimizer.state_dict()["ipu_state"] is None
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(*batch())
+    reference(*batch())[1].backward()
+    gradient = reference.first.bias.grad
+    for each in (optimizer, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        state = each.state_dict()
+        assert state["ipu_param"]["learningRate___specific___first.bias"] == 0.25
+        tensors = state["ipu_state"]
+        assert tensors["Step___first.bias"] == 1
+        torch.testing.assert_close(tensors["Accl1___first.bias"], (0.1 * gradient).half())
+        torch.testing.assert_close(tensors["Accl2___first.bias"], 0.001 * gradient**2)
+
+
+def test_bad_states_are_refused_and_training_carries_on():
+    model, reference = twins()
+    optimizer, eager = optim.Adam(model.parameters()), torch.optim.Adam(reference.parameters())
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(*batch())
+    state = optimizer.state_dict()
+    with pytest.raises(RuntimeError, match="Only IPU optimizer states"):
+        optimizer.load_state_dict(eager.state_dict())
+    with pytest.raises(RuntimeError, match="format version 99"):
+        optimizer.load_state_dict(state | {"ipu_version": 99})
+    state["ipu_state"]["Accl1___first.bias"] = torch.zeros(9)
+    optimizer.load_state_dict(state)
+    with pytest.raises(poptorch.Error, match=r"Accl1___first\.bias has shape"):
+        trainer(*batch())
+    trainer(*batch())
+    eager_steps(reference, eager, steps=2)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("pause", ["detachFromDevice", "destroy"])
+def test_state_survives_a_pause(pause):
+    model, reference = twins()
+    trainer = poptorch.trainingModel(model, optimizer=optim.Adam(model.parameters()))
+    trainer(*batch())
+    getattr(trainer, pause)()
+    trainer(*batch())
+    eager_steps(reference, torch.optim.Adam(reference.parameters()), steps=2)
+    assert_same_weights(model, reference)
