@@ -30,7 +30,17 @@ SETTINGS = {
 def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+    # Inductor prefers a node's own example, and ours belong to another fake mode.
+    for node in module.graph.nodes:
+        node.meta = {}
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+        node.meta["val"] = example
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # About the graph, which the user did not write.
         return compile_fx(module, list(examples), **options)
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tremula import optim
-from tremula._torch.functional import without_autograd
 from tremula.errors import DeviceError, InputError, PlanError
 from tremula.graph import Key
 from tremula.plan import Plan
@@ -94,8 +93,7 @@ class Executable:
         """
         if not self._attached:
             raise DeviceError("The model is not attached to a device.")
-        with without_autograd():
-            return self._machine.run(inputs, self._counters, self._coefficients)
+        return self._machine.run(inputs, self._counters, self._coefficients)
 
     def read_state(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         names = self.program.state if names is None else names

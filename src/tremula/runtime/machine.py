@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tremula._torch.functional import without_autograd
 from tremula.backends.cache import Cache, default_folder
 from tremula.errors import InputError
 from tremula.graph import Key
@@ -63,6 +64,13 @@ class Machine:
     def run(
         self, inputs: Sequence[Tensor], counters: Counters, coefficients: Coefficients | None
     ) -> list[Tensor]:
+        self.kernels.before_call()
+        with without_autograd():
+            return self._run(inputs, counters, coefficients)
+
+    def _run(
+        self, inputs: Sequence[Tensor], counters: Counters, coefficients: Coefficients | None
+    ) -> list[Tensor]:
         plan, error, call = self._plan, None, {}
         try:
             call = self._streams.inputs(inputs)
@@ -70,7 +78,6 @@ class Machine:
         except InputError as bad_input:
             error = bad_input
         shared_seed = self._raise_together(error, counters.seed)
-        self.kernels.before_call()
         call |= self._streams.empty_outputs()
         call |= self._streams.scalars(
             counters.seed, shared_seed, counters.micro_batches, counters.updates, coefficients
