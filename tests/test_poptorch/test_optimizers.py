@@ -202,6 +202,19 @@ def test_bad_states_are_refused_and_training_carries_on():
     assert_same_weights(model, reference)
 
 
+def test_automatic_loss_scaling_resumes_from_its_factor():
+    model, _ = twins()
+    options = poptorch.Options()
+    options.Training.setAutomaticLossScaling(True)
+    optimizer = optim.Adam(model.parameters())
+    trainer = poptorch.trainingModel(model, options, optimizer)
+    x, target = batch()
+    for _ in range(2):
+        trainer(x, target * float("inf"))
+        trainer.destroy()
+    assert optimizer.state_dict()["ipu_state"]["lossScaleUpdateFactor"] == 0.25
+
+
 @pytest.mark.parametrize("pause", ["detachFromDevice", "destroy"])
 def test_state_survives_a_pause(pause):
     model, reference = twins()

@@ -159,7 +159,7 @@ class PoplarExecutor:
         traced = trace(self._model, arguments, options, self._training, groups)
         program = traced.program
         device = Device(ipus_needed(program, options), options)
-        optimizer = binding and binding.make_plan(tensors, program.trainable)
+        optimizer = binding.make_plan(tensors, program.trainable) if binding else None
         buffers = [name for name, t in tensors.items() if not isinstance(t, torch.nn.Parameter)]
         plan = make_plan(program, options, optimizer, buffers)
         hyper, loss_scale = binding.initial_values(optimizer) if binding and optimizer else ([], 1)
@@ -333,15 +333,15 @@ class PoplarExecutor:
 
     @property
     def _executable(self) -> Executable | None:
-        return self._compiled and self._compiled.executable
+        return self._compiled.executable if self._compiled else None
 
     @property
     def _executable_inputs(self) -> Args | None:
-        return self._compiled and self._compiled.inputs.compiled_for
+        return self._compiled.inputs.compiled_for if self._compiled else None
 
     @property
     def _optimizer(self) -> Any:
-        return self._binding and self._binding.optimizer
+        return self._binding.optimizer if self._binding else None
 
     # Standing in for the model
 

@@ -130,6 +130,7 @@ class OptimizerBinding:
             optimizer.ipu_state_is_dirty, optimizer.host_state_is_dirty = False, True
 
     def note_update(self) -> None:
+        self.optimizer._opt_called = True  # Or a scheduler warns that step() was never called.
         if self._stateful is not None:
             self._stateful.host_state_is_dirty = True
 
