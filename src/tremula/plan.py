@@ -187,6 +187,7 @@ class Tuning:
     merge_stages: bool = _from_environment("TREMULA_MERGE_STAGES", True, number=True)
     """Run stages as one graph when they all share a real device."""
     cache_dir: str | None = _from_environment("TREMULA_CACHE_DIR", None)
+    show_progress: bool = True
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:

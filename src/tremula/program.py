@@ -79,6 +79,8 @@ class Program:
     gradient_outputs: Mapping[int, int] = field(default_factory=dict)
     """The outputs that are gradients, each with the number of its ``watch`` node."""
     blocks: tuple[Block, ...] = ()
+    host_functions: tuple[object, ...] = ()
+    """What ``host_call`` nodes run."""
 
     @cached_property
     def differentiated(self) -> set[fx.Node]:

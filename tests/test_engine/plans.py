@@ -1,7 +1,6 @@
-"""Draws random models and plans. Run as a script under poprun, it checks them across processes."""
+"""Draws random models and plans."""
 
 import random
-import sys
 
 import torch
 
@@ -33,6 +32,22 @@ def _strategy(draw, stages):
     return strategy
 
 
+def process_options(local_replicas, processes=1, index=0):
+    """What popdist would set, but for any number of replicas in each process."""
+    options = poptorch.Options().replicationFactor(local_replicas)
+    if processes > 1:
+        options.Distributed.configureProcessId(index, processes)
+        options._Popart.set("enableDistributedReplicatedGraphs", True)
+        options._Popart.set("globalReplicationFactor", local_replicas * processes)
+        options._Popart.set("globalReplicaOffset", local_replicas * index)
+    return options
+
+
+def own_share(batch, rounds, processes, index):
+    """This process's part of a batch that is laid out for all replicas."""
+    return [x.unflatten(0, (rounds, processes, -1))[:, index].flatten(0, 1) for x in batch]
+
+
 def draw_case(seed, processes=1, process_index=0, backend="direct"):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -50,14 +65,7 @@ def draw_case(seed, processes=1, process_index=0, backend="direct"):
     if not run.mean:  # Keep a sum's steps as small as a mean's, or rounding errors grow.
         settings = {**run.optimizer.settings, "lr": 0.003}
         run.optimizer = type(run.optimizer)(run.optimizer.kind, settings)
-    options = poptorch.Options().replicationFactor(local)
-    if processes > 1:
-        import popdist.poptorch
-
-        options = popdist.poptorch.Options()
-        options.replicationFactor(local)
-        options._Popart.set("globalReplicationFactor", run.replicas)
-        options._Popart.set("globalReplicaOffset", local * process_index)
+    options = process_options(local, processes, process_index)
     run.options(backend, draw.choice([None, 1, 2]), options)
     options.setExecutionStrategy(_strategy(draw, stages))
     options.Tremula.mergeStages(draw.random() < 0.3)
@@ -78,21 +86,8 @@ def check_across_processes(model, run, options, processes, index):
     expected, _ = run.plain_loop(model, batches)
     trainer = poptorch.trainingModel(model, options, run.optimizer.build(model))
     for batch in batches:
-        rounds = run.iterations * run.accumulation
-        trainer(*(x.unflatten(0, (rounds, processes, -1))[:, index].flatten(0, 1) for x in batch))
+        trainer(*own_share(batch, run.iterations * run.accumulation, processes, index))
     torch.testing.assert_close(dict(model.state_dict()), dict(expected), atol=1e-4, rtol=1e-3)
     summary = trainer.summary()
     trainer.destroy()
     return summary
-
-
-if __name__ == "__main__":
-    import popdist
-
-    count, index = popdist.getNumInstances(), popdist.getInstanceIndex()
-    sharded = 0
-    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        print("seed", seed)
-        summary = check_across_processes(*draw_case(seed, count, index), count, index)
-        sharded += any(place.sharded for place in summary.optimizer_state.values())
-    print(f"{sharded} sharded runs")

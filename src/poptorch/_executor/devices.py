@@ -87,14 +87,14 @@ class Device:
         self._executable = executable
         logger.debug("Attached to device %d", self._lease.id if self._lease else 0)
 
-    def compile(self, executable: Executable, show_progress: bool) -> None:
+    def compile(self, executable: Executable) -> None:
         """Compile for the devices that the model has, or would have."""
         if self.attached:
-            executable.compile(show_progress)
+            executable.compile()
             return
         executable.attach(self._real_devices(executable.ipus))
         try:
-            executable.compile(show_progress)
+            executable.compile()
         finally:
             executable.detach()
 

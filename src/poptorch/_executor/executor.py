@@ -108,9 +108,7 @@ class PoplarExecutor:
             return
         compiled = self._compile(arguments)
         with _sdk_errors():
-            compiled.device.compile(
-                compiled.executable, self._options._show_compilation_progress_bar
-            )
+            compiled.device.compile(compiled.executable)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._offline:

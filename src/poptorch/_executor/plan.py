@@ -85,7 +85,10 @@ def make_plan(
         optimizer_location=_location(options, "location_optimizer", phased),
         accumulator_location=_location(options, "location_accumulator", phased),
         activation_location=_location(options, "location_activation", offloads),
-        tuning=Tuning(**options.Tremula.toDict() | ({"cache_dir": cache} if cache else {})),
+        tuning=Tuning(
+            **options.Tremula.toDict() | ({"cache_dir": cache} if cache else {}),
+            show_progress=options._show_compilation_progress_bar,
+        ),
     )
 
 

@@ -89,6 +89,8 @@ class Tracer(TorchDispatchMode):
         self.captured: list[Tensor] = []
         """The parent's tensors that this trace has used, as inputs of kind ``captured``."""
         self.constants: dict[Key, Tensor] = {}
+        self.keep_alive: list[object] = parent.keep_alive if parent else []
+        """What the graph refers to by number, and so cannot hold on to itself."""
         self._fake_mode: FakeTensorMode = (
             parent._fake_mode if parent else FakeTensorMode(allow_non_fake_inputs=True)
         )
@@ -147,6 +149,10 @@ class Tracer(TorchDispatchMode):
                 self.constants[key] = tensor.detach().to(CPU).contiguous().clone()
             self._lifted[id(tensor)] = (tensor, self.input(key, Spec.of(self.constants[key])))
         return self._lifted[id(tensor)][1]
+
+    def forget_constant(self, tensor: Tensor) -> None:
+        """The real tensor is about to change, so its next use is another constant."""
+        self._lifted.pop(id(tensor), None)
 
     def node(self, tensor: Tensor) -> fx.Node:
         if not is_fake(tensor):

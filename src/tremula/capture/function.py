@@ -9,8 +9,8 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from tremula._torch.functional import functionalize, gradient_hooks
-from tremula._torch.tracing import is_fake, retrace
-from tremula.capture.recorder import Recorder
+from tremula._torch.tracing import is_fake, real_tensors, retrace
+from tremula.capture.recorder import READS_VALUE, Recorder
 from tremula.errors import CaptureError, LossError, PlanError, user_source
 from tremula.graph import Graph, Key, Spec, ancestors, call, is_view, tensors_in
 from tremula.plan import Grouping
@@ -46,7 +46,7 @@ def capture(
     }
     input_specs = tuple(Spec(tuple(tensor.shape), retype(tensor.dtype)) for tensor in inputs)
     hooks = {name: gradient_hooks(state[name]) for name in trainable if training}
-    with recorder.active(), _GradientRules(recorder):
+    with recorder.active(), _Undispatched(recorder):
         fake_state = {
             name: (recorder.parameter if name in trainable else recorder.input)(
                 Key("state", name), spec
@@ -83,11 +83,12 @@ def capture(
         gradient_rules=tuple(map(_without_copies, recorder.gradient_rules)),
         gradient_outputs=gradient_outputs,
         blocks=_blocks(graph),
+        host_functions=tuple(recorder.keep_alive),
     )
 
 
-class _GradientRules(TorchFunctionMode):
-    """Tells the recorder about gradient code that the dispatcher never sees."""
+class _Undispatched(TorchFunctionMode):
+    """Handles what the dispatcher never sees: gradient code, and direct access to data."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -100,6 +101,11 @@ class _GradientRules(TorchFunctionMode):
             self._recorder.resolve(tensor)
         if function is Tensor.register_hook and is_fake(args[0]):
             self._recorder.add_hook(*args)
+        elif function in (Tensor.numpy, Tensor.__array__):
+            if is_fake(args[0]):
+                raise CaptureError(READS_VALUE, user_source())
+            with real_tensors():
+                return function(*args, **(kwargs or {}))
         elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
             if Spec.of(args[0]).shape != args[1].shape:
                 raise CaptureError(

@@ -26,6 +26,11 @@ from tremula.program import Note
 
 aten = torch.ops.aten
 Backward = Callable[..., Sequence[Tensor | None]]
+READS_VALUE = (
+    "The model reads a tensor's value in Python (an `if`, item(), numpy() or the like), but "
+    "forward() runs only once, at compilation, when values are unknown. Compute both "
+    "alternatives and choose with torch.where(), or return the tensor and read it outside."
+)
 
 
 class Recorder(Tracer):
@@ -73,9 +78,12 @@ class Recorder(Tracer):
                 return self._with_autograd(op, args, kwargs)
         except DATA_DEPENDENT:
             raise CaptureError(_data_dependence(op), source) from None
-        except UNSUPPORTED as error:
+        except RuntimeError as error:
+            # From ATen, anything else means bad operands, and eager PyTorch would say the same.
+            if op.namespace == "aten" and not isinstance(error, UNSUPPORTED):
+                raise
             raise CaptureError(
-                f"The operator {op} cannot be captured: {error}. Write it with other operators "
+                f"The operator {op} cannot be captured ({error}). Write it with other operators "
                 "or, if it is your own, describe its results with torch.library.register_fake.",
                 source,
             ) from error
@@ -101,6 +109,8 @@ class Recorder(Tracer):
             return self.record(aten.alias.default, args[0])
         targets = mutated_arguments(op, args, kwargs)
         if not all(map(is_fake, targets)):
+            if not any(map(is_fake, tensors_in((args, kwargs)))):
+                return self._on_host(op, args, kwargs, targets)
             raise CaptureError(
                 "The model changes a tensor that is neither an input, a parameter nor a buffer, "
                 "so the change would be lost. Register the tensor with register_buffer().",
@@ -130,6 +140,13 @@ class Recorder(Tracer):
         for owner, old in hidden:
             self._after_hidden_write(owner, old)
         return result
+
+    def _on_host(self, op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
+        """Python's side effects happen once, at capture. So do those on its own tensors."""
+        for target in targets:
+            self.forget_constant(target)
+        with real_tensors():
+            return op(*args, **kwargs)
 
     def _is_attached(self, tensor: Tensor) -> bool:
         if not tensor.requires_grad:
@@ -281,8 +298,4 @@ def _data_dependence(op: Any) -> str:
             f"The shape of the result of {op} depends on tensor values, but a compiled model has "
             "static shapes. Keep the shape and mask instead, for example with torch.where()."
         )
-    return (
-        "The model reads a tensor's value in Python (an `if`, item(), int() or the like), but "
-        "forward() runs only once, at compilation, when values are unknown. Compute both "
-        "alternatives and choose with torch.where(), or return the tensor and read it outside."
-    )
+    return READS_VALUE

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("tremula", "DEF")
+library = torch.library.Library("tremula", "DEF")
 
 
 def _define(schema: str, result: Callable[..., Any]) -> None:
     """Declare an operator. ``result`` gives only the shapes and types of its results."""
-    _library.impl(_library.define(schema), result, "Meta")
+    library.impl(library.define(schema), result, "Meta")
 
 
 def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -79,9 +79,8 @@ class Executable:
                 self._built.store.move(to_host=True)
         self._attached = False
 
-    def compile(self, show_progress: bool = True) -> None:
+    def compile(self) -> None:
         """Compile now, unless the back end is ``direct``."""
-        self._machine.kernels.show_progress = show_progress
         self._machine.kernels.compile()
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -12,6 +12,7 @@ from tremula.backends.cache import Cache
 from tremula.backends.inductor import Compilation
 from tremula.backends.module import Kernel
 from tremula.graph import is_view, new_bytes
+from tremula.plan import Tuning
 from tremula.runtime.agreement import Agreement
 from tremula.transforms.routine import Routine
 
@@ -48,18 +49,18 @@ class Kernels:
     """A kernel for each routine. They are all direct, or all compiled."""
 
     def __init__(
-        self, runs: Mapping[Routine, int], backend: str, cache: Cache, agreement: Agreement
+        self, runs: Mapping[Routine, int], tuning: Tuning, cache: Cache, agreement: Agreement
     ) -> None:
         """``runs`` says how often one call runs each routine."""
         self._routines, self._cache, self._agreement = list(runs), cache, agreement
+        self._show_progress = tuning.show_progress
         self._kernels: dict[Routine, Kernel] = {}
-        self._may_compile, self._forced = backend != "direct", backend == "inductor"
+        self._may_compile, self._forced = tuning.backend != "direct", tuning.backend == "inductor"
         self._saving = sum(_saving(routine) * count for routine, count in runs.items())
         self._unpaid = sum(map(_compile_cost, runs))
         self._compilations: list[Compilation] | None = None
         self.compiled = False
         self.compile_seconds = 0.0
-        self.show_progress = True
 
     def __getitem__(self, routine: Routine) -> Kernel:
         if routine not in self._kernels:
@@ -84,7 +85,7 @@ class Kernels:
         if not cached and native.compiler() is None:
             _warn_once("No C++ compiler was found: install g++, or name one in CXX.")
         else:
-            quiet = True if cached or not self.show_progress else None  # None: unless a terminal.
+            quiet = True if cached or not self._show_progress else None  # None: unless a terminal.
             try:
                 for compilation in tqdm(self._all(), "Compiling", disable=quiet, leave=False):
                     kernels.append(compilation.kernel())

@@ -50,7 +50,7 @@ class Machine:
         self.store = Store(step.layout, folder)
         self._rounds, chunks = rounds_and_chunks(step)
         runs = {r: self._rounds * (1 if r in step.updates else chunks) for r in step.routines}
-        self.kernels = Kernels(runs, plan.tuning.backend, Cache(folder), self._agreement)
+        self.kernels = Kernels(runs, plan.tuning, Cache(folder), self._agreement)
         self._runner, self._streams = Runner(step, self.store, self.kernels, folder), Streams(step)
         self._early_checks = _checks_in([step.input_check] if step.input_check else [])
         self._late_checks = _checks_in(step.routines)

@@ -120,6 +120,8 @@ def choose_fusion(program: Program, plan: Plan, on_cpu: bool, overlapping_stages
         for name, slope in slopes.items()
         if slope is None
     ]
+    if program.host_functions:
+        limits.append((1, "calls to the host must happen in micro-batch order"))
     if tuning.max_fusion is not None:
         limits.append((tuning.max_fusion, "the maximum is set to that"))
     limits.append(

@@ -257,6 +257,14 @@ def _replica_index(lowering: Lowering, /, node: fx.Node, like: Value) -> Value:
     return lowering.lanes.from_grid(index.unsqueeze(0))
 
 
+def _host_call(lowering: Lowering, /, node: fx.Node, **a: Any) -> Any:
+    """Once for each lane, even if all give it the same operands."""
+    lanes = lowering.lanes
+    inputs = [lanes.wrap(lanes.spread(x).detach()) for x in a["inputs"]]
+    results = [unwrap(x).detach() for x in a["results"]]
+    return lanes.map(primitives.host_call, inputs, a["function"], results)
+
+
 def _only_first_result_used(node: fx.Node) -> bool:
     return all(user.args[1] == 0 for user in node.users)
 
@@ -270,6 +278,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     primitives.batch_norm.default: _batch_norm,
     primitives.with_gradient.default: _with_gradient,
+    primitives.host_call.default: _host_call,
     primitives.watch.default: _watch,
     primitives.gather_replicas.default: _gather_replicas,
     primitives.sum_replicas.default: _sum_replicas,

@@ -5,6 +5,9 @@ from collections.abc import Collection
 from torch import Tensor, fx
 
 from tremula.graph import Graph, Key, ancestors, descendants, is_view, value
+from tremula.ops import primitives
+
+_HOST_CALL = primitives.host_call.default
 
 
 def split_passes(
@@ -27,6 +30,8 @@ def split_passes(
     def is_stashed(node: fx.Node) -> bool:
         if node in snapshots:
             return True
+        if node in forward_nodes and any(n.target is _HOST_CALL for n in node.all_input_nodes):
+            return True  # It may have side effects, so it must not run again.
         if recompute or node not in forward_nodes or node.op == "placeholder":
             return False
         return node in varying and not is_view(node) and isinstance(value(node), Tensor)

@@ -26,13 +26,6 @@ def _optimizer(layout: Layout) -> Optimizer:
     return layout.plan.optimizer
 
 
-def _per_group(layout: Layout, name: str, gradient: Tensor) -> Tensor:
-    """The optimiser divides a mean by all the replicas, but this weight has only its group's."""
-    if name in layout.program.groups and layout.plan.reduction is not Reduction.SUM:
-        return gradient * layout.whole[name].shape[0]
-    return gradient
-
-
 def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) -> None:
     layout, plan = builder.layout, builder.layout.plan
     stage = layout.segments[segment].stage
@@ -44,7 +37,7 @@ def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) 
         key = keys[name]
         if not layout.accumulators[name]:
             key, gain = Key("optimizer", (name, "velocity")), builder.coefficients(name)["gain"]
-            total = torch.addcmul(builder.load_wide(key), _per_group(layout, name, gradient), gain)
+            total = torch.addcmul(builder.load_wide(key), gradient, gain)
         elif plan.reduction is Reduction.RUNNING_MEAN:
             total, share = builder.load_wide(key), builder.load(PROGRESS)
             # A stage may add to a shared weight several times in a chunk, but fades it once.
@@ -60,9 +53,8 @@ def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) 
 def reduce(builder: Builder, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Sum over the processes: the whole gradient, or this process's shard of it."""
     layout, processes = builder.layout, builder.layout.plan.processes
-    gradients = {name: _per_group(layout, name, g) for name, g in gradients.items()}
     if processes == 1:
-        return gradients
+        return dict(gradients)
     whole = {name: g for name, g in gradients.items() if name not in layout.sharded}
     sharded = {name: g for name, g in gradients.items() if name in layout.sharded}
     return shard.reduce_whole(whole, layout.whole) | shard.reduce_to_shards(

@@ -1,0 +1,68 @@
+"""Calls to Python from inside a running step."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tremula._torch.tracing import current_tracer, real_tensors
+from tremula.errors import InputError, user_source
+from tremula.graph import Spec
+from tremula.ops.primitives import library, primitives
+
+HostFunction = Callable[..., Sequence[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Registered:
+    function: HostFunction
+    dtypes: tuple[torch.dtype, ...]
+    source: str | None
+
+
+_registered: "weakref.WeakValueDictionary[int, _Registered]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def host_call(
+    function: HostFunction, inputs: Sequence[Tensor], results: Sequence[Spec]
+) -> list[Tensor]:
+    """Run ``function(*inputs)`` on real CPU tensors, for every micro-batch of every replica.
+
+    It returns one tensor for each of ``results``. No gradient passes through it, and it runs
+    only if something uses a result.
+    """
+    tracer = current_tracer()
+    if tracer is None:
+        return list(function(*inputs))
+    number = next(_numbers)
+    entry = _registered[number] = _Registered(
+        function, tuple(x.dtype for x in inputs), user_source()
+    )
+    tracer.keep_alive.append(entry)
+    with real_tensors():
+        handle = torch.tensor([number])  # Data, so that compiled code can be cached.
+    like = [torch.empty(spec.shape, dtype=spec.dtype) for spec in results]
+    return primitives.host_call([x.detach() for x in inputs], handle, like)
+
+
+def _run(inputs: list[Tensor], handle: Tensor, results: list[Tensor]) -> list[Tensor]:
+    entry = _registered[int(handle)]
+    arguments = (x.to("cpu", t, copy=True) for x, t in zip(inputs, entry.dtypes, strict=True))
+    with torch.no_grad():
+        returned = entry.function(*arguments)
+    if (shapes := [x.shape for x in returned]) != (expected := [x.shape for x in results]):
+        raise InputError(
+            f"A function on the host returned shapes {shapes}, but {expected} at compilation. "
+            "Pad its results, so that their shapes never change.",
+            entry.source,
+        )
+    return [torch.empty_like(like).copy_(x) for like, x in zip(results, returned, strict=True)]
+
+
+library.define("host_call(Tensor[] inputs, Tensor function, Tensor[] results) -> Tensor[]")
+library.impl("host_call", _run, "CompositeExplicitAutograd")
+library.impl("host_call", lambda _, __, results: list(map(torch.empty_like, results)), "Meta")

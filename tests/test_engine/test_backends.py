@@ -1,0 +1,113 @@
+"""The switch between the back ends, the cache, and life without a compiler."""
+
+import os
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import poptorch
+from tests.test_engine.models import Classifier, mlp
+from tests.test_engine.oracle import Run
+from tremula.runtime import kernels
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREMULA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels, "_warned", set())
+    return tmp_path
+
+
+def test_switch_cache_and_repair(cache, monkeypatch):
+    run = Run(iterations=10, calls=2)
+    assert run.check(mlp(), run.options("auto")).backend == "direct"
+    assert not list(cache.iterdir())
+
+    with monkeypatch.context() as patch:  # Ten iterations now repay half of a compilation.
+        patch.setattr(kernels, "_saving", lambda routine: kernels._compile_cost(routine) / 19)
+        model = mlp()
+        trainer = poptorch.trainingModel(model, run.options("auto"), run.optimizer.build(model))
+        batches = [model.data(run.samples) for _ in range(3)]
+        expected, _ = run.plain_loop(model, batches)
+        used = [(trainer(*batch), trainer.summary().backend)[1] for batch in batches]
+        assert used == ["direct", "inductor", "inductor"]
+        torch.testing.assert_close(dict(model.state_dict()), dict(expected))
+
+    other = Run(iterations=3, calls=1)  # Neither iterations nor hyper-parameters are compiled in.
+    other.optimizer = type(run.optimizer)("SGD", {**run.optimizer.settings, "lr": 0.5})
+    assert other.check(mlp(), other.options("auto")).backend == "inductor"
+
+    (library,) = cache.glob("*/routine.so")
+    library.unlink()
+    library.write_bytes(b"damaged")
+    assert other.check(mlp(), other.options("auto")).backend == "direct"
+    assert other.check(mlp(), other.options("inductor")).backend == "inductor"
+    assert library.stat().st_size > 1000
+
+
+def test_explicit_compile(cache):
+    options, model = poptorch.Options(), nn.Linear(2, 2)
+    options.Tremula.backend("auto")
+    wrapper, x = poptorch.inferenceModel(model, options), torch.randn(3, 2)
+    wrapper.compile(x)
+    assert wrapper.summary().backend == "inductor"
+    torch.testing.assert_close(wrapper(x), model(x))
+
+
+def test_without_a_compiler_it_warns_once(cache, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run = Run()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert {run.check(mlp(), run.options("inductor")).backend for _ in range(2)} == {"direct"}
+    assert sum("No C++ compiler" in str(warning.message) for warning in caught) == 1
+
+
+def test_failed_compilation_falls_back(cache, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("out of disk")
+
+    monkeypatch.setattr("tremula._torch.inductor.compile_library", fail)
+    run = Run()
+    with pytest.warns(UserWarning, match="Compilation failed.*out of disk"):
+        assert run.check(mlp(), run.options("inductor")).backend == "direct"
+
+
+def test_fusion_stays_inside_its_budget():
+    run = Run(accumulation=12, micro_batch=64, iterations=1, calls=1)
+    options = run.options()
+    options.Tremula.fusionBudgetMB(3)  # Two activations of 256 kB each, so six would not fit.
+    summary = run.check(Classifier(nn.Linear(6, 1024), nn.Tanh(), nn.Linear(1024, 4)), options)
+    assert (summary.fusion_width, "budget" in summary.fusion_reason) == (4, True)
+
+
+class Counting(nn.Module):
+    """Both weights fall by one in every update."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.zeros(9999)), nn.Parameter(torch.zeros(9999))
+
+    def forward(self, x):
+        return poptorch.identity_loss((self.a + self.b) * x, "sum")
+
+
+@pytest.mark.parametrize("backend", ["direct", "inductor"])
+def test_interrupt_leaves_whole_weights(backend):
+    model, iterations = Counting(), 2_000_000
+    options = poptorch.Options().deviceIterations(iterations)
+    options.Training.gradientAccumulation(2)
+    options.Tremula.backend(backend).maxFusion(1)
+    trainer = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), 1.0))
+    x = torch.ones(2 * iterations)
+    trainer.compile(x)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        trainer(x)
+    updates = trainer._executable.step
+    assert updates < iterations
+    assert torch.cat([model.a, model.b]).eq(-updates).all()
