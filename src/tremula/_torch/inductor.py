@@ -1,5 +1,6 @@
 """Inductor's entry points, and the C calling convention of what it builds."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ SETTINGS = {
 def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
+    # Building for a CPU would otherwise warn that there is no CUDA runtime.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     # Inductor prefers a node's own example, and ours belong to another fake mode.
     for node in module.graph.nodes:
         node.meta = {}

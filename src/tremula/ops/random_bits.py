@@ -48,9 +48,9 @@ def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
     order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
     index = torch.arange(x.numel(), device=x.device).view([x.shape[axis] for axis in order])
     index = index.permute([order.index(axis) for axis in range(x.dim())])
-    noise = (((index * (mix(key) >> 1) + key) & MASK) >> 8).to(torch.float32) * 2.0**-24
+    noise = ((index * (mix(key) >> 1) + key) & MASK).to(torch.float32) * 2.0**-32
     power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
     spacing = power.clamp(_HALF_SMALLEST_NORMAL, _HALF_LARGEST_POWER) * _HALF_MANTISSA
     steps = x / spacing
     below = steps.floor()
-    return (torch.where(noise < steps - below, below + 1, below) * spacing).to(torch.float16)
+    return ((below + (noise < steps - below)) * spacing).to(torch.float16)

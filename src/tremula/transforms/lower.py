@@ -18,6 +18,7 @@ from tremula.graph import Graph, Key, call, value
 from tremula.ops import primitives
 from tremula.plan import Grouping
 from tremula.program import RANDOM, Program
+from tremula.transforms.convolution import convolve
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 
 aten = torch.ops.aten
@@ -54,10 +55,6 @@ class Lowering:
         return result
 
 
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-
-
 def _joined(lanes: Lanes, function: Callable[..., Tensor], *values: Value) -> Value:
     """Apply ``function`` with the lanes joined to its operands' batch axis."""
     if not laned_in(values):
@@ -69,9 +66,7 @@ def _joined(lanes: Lanes, function: Callable[..., Tensor], *values: Value) -> Va
 def _convolution(lowering: Lowering, /, node: fx.Node, input: Value, **rest: Any) -> Value | None:
     if laned_in(rest):
         return None
-    return _joined(
-        lowering.lanes, lambda x: aten.convolution(channels_last(x), *rest.values()), input
-    )
+    return _joined(lowering.lanes, lambda x: convolve(x, **rest), input)
 
 
 def _group_norm(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value] | None:
