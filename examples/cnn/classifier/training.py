@@ -1,6 +1,5 @@
 """The training run."""
 
-import copy
 import itertools
 import math
 import time
@@ -138,9 +137,7 @@ class Trainer:
         logger.info("Resuming after epoch %d", checkpoint["epoch"])
         self._network.load_state_dict(checkpoint["model_state_dict"])
         # The flags decide the hyper-parameters, so that a resumed run can change them.
-        state = copy.copy(checkpoint["optimizer_state_dict"])
-        state["param_groups"] = self._optimizer.state_dict()["param_groups"]
-        self._optimizer.load_state_dict(state)
+        self._optimizer.set_state_dict(checkpoint["optimizer_state_dict"])
 
     def _train_epoch(self, epoch: int, batches: Iterator[data.Batch]) -> None:
         args, steps = self.args, self.batches.steps_per_epoch
