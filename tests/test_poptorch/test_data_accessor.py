@@ -68,10 +68,13 @@ def test_every_sharing_strategy(strategy):
         TensorDataset(data),
         batch_size=2,
         num_workers=1,
+        shuffle=True,
+        generator=torch.Generator().manual_seed(1),
         mode=poptorch.DataLoaderMode.Async,
         async_options={"sharing_strategy": strategy},
     )
-    assert torch.equal(torch.cat([batch for (batch,) in loader]), data)
+    plain = DataLoader(data, 2, shuffle=True, generator=torch.Generator().manual_seed(1))
+    assert torch.equal(torch.cat([batch for (batch,) in loader]), torch.cat(list(plain)))
 
 
 @pytest.mark.parametrize("load_indefinitely", [True, False])

@@ -10,6 +10,7 @@ import tempfile
 import time
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -67,6 +68,7 @@ class Worker:
             context.set_forkserver_preload(["__main__", producer.__name__])
         # Made here, the folder for the process's sockets is removed even if it is killed.
         multiprocessing.util.get_temp_dir()
+        ForkingPickler.register(torch.Generator, _reduce_generator)
         self._pipe, other_end = context.Pipe()
         file = folder / "source.pickle" if strategy == SharingStrategy.FileSystem else None
         self._process = context.Process(
@@ -155,6 +157,11 @@ class Worker:
     def _fail(self, reason: str) -> NoReturn:
         self.stop()
         raise create_error(f"{self._failure}: {reason}") from None
+
+
+def _reduce_generator(generator: torch.Generator) -> tuple[Any, ...]:
+    """By value. Its state is a temporary tensor, whose shared memory would be gone on arrival."""
+    return pickle.loads, (pickle.dumps(generator),)
 
 
 def _stop(process: BaseProcess, pipe: Connection) -> None:
