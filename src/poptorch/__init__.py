@@ -1,13 +1,16 @@
 """PopTorch's API, running on Tremula."""
 
-from poptorch import enums, ops, optim, options, poptorch_core
+from poptorch import _impl as _impl
+from poptorch import enums, ops, optim, options, poptorch_core, profiling, testing
 from poptorch._blocks import module_repr
 from poptorch._data import AsynchronousDataAccessor, DataLoader
 from poptorch._errors import Error, RecoverableError, UnrecoverableError
 from poptorch._errors import create_error as createPoptorchError
 from poptorch._executor.devices import ipuHardwareIsAvailable, ipuHardwareVersion
-from poptorch._executor.executor import PoplarExecutor, inferenceModel, trainingModel
-from poptorch._logging import setLogLevel
+from poptorch._executor.executor import PoplarExecutor
+from poptorch._executor.wrappers import inferenceModel, load, trainingModel
+from poptorch._hooks import registerPostCompileHook, registerPreCompileHook
+from poptorch._logging import logger, setLogLevel
 from poptorch._structure import ICustomArgParser, registerCustomArgParser
 from poptorch.enums import *  # noqa: F403
 from poptorch.ops import *  # noqa: F403
@@ -28,11 +31,17 @@ __all__ = [
     "inferenceModel",
     "ipuHardwareIsAvailable",
     "ipuHardwareVersion",
+    "load",
+    "logger",
     "module_repr",
     "optim",
     "poptorch_core",
+    "profiling",
     "registerCustomArgParser",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
     "setLogLevel",
+    "testing",
     "trainingModel",
 ]
 __all__ += enums.__all__

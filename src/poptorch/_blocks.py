@@ -23,6 +23,8 @@ class _Placer:
         self._automatic_stages: dict[Any, int] = {}
         self._names: dict[object, str] = {}
         self.next_id = 0
+        self.latest = program.Block(0, 0, 0 if isinstance(strategy, _IPhasedExecution) else None)
+        self.ended = False
 
     def new_name(self) -> str:
         self.next_id += 1
@@ -37,6 +39,7 @@ class _Placer:
     def begin(self, name: Any, ipu: int | None) -> None:
         block = self._place(name, ipu)
         logger.debug("Starting block id=%s: %s", name, block)
+        self.latest, self.ended = block, False
         capture.set_block(block)
 
     def _place(self, name: Any, ipu: int | None) -> program.Block:
@@ -82,13 +85,23 @@ _placer: ContextVar[_Placer | None] = ContextVar("poptorch_block_placer", defaul
 @contextlib.contextmanager
 def placing(strategy: _IExecutionStrategy) -> Iterator[None]:
     """Make blocks take effect. What runs before the first one is in stage 0, on IPU 0."""
-    token = _placer.set(_Placer(strategy))
+    placer = _Placer(strategy)
+    token = _placer.set(placer)
     try:
-        phase = 0 if isinstance(strategy, _IPhasedExecution) else None
-        capture.set_block(program.Block(0, 0, phase))
+        capture.set_block(placer.latest)
         yield
     finally:
         _placer.reset(token)
+
+
+@contextlib.contextmanager
+def in_any_block() -> Iterator[None]:
+    """For operators that the user did not write: between blocks, they join the one before."""
+    placer = _placer.get()
+    assert placer is not None
+    capture.set_block(placer.latest)
+    yield
+    capture.set_block(None if placer.ended else placer.latest)
 
 
 class Block(torch.nn.Module):
@@ -115,7 +128,8 @@ class Block(torch.nn.Module):
         self.start(self._user_id, self._ipu_id)
 
     def __exit__(self, *_: object) -> None:
-        if _placer.get():
+        if placer := _placer.get():
+            placer.ended = True
             capture.set_block(None)
 
 

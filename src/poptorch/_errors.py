@@ -1,5 +1,8 @@
 """The SDK's exception types, and the translation of the engine's errors into them."""
 
+import contextlib
+from collections.abc import Iterator
+
 from tremula.errors import LossError, TremulaError, describe_source, user_source
 
 __all__ = [
@@ -9,6 +12,7 @@ __all__ = [
     "UnrecoverableError",
     "create_error",
     "require",
+    "sdk_errors",
     "translate",
 ]
 
@@ -71,3 +75,12 @@ def translate(error: TremulaError) -> Error:
             "Wrap final graph loss in poptorch.identity_loss."
         )
     return create_error(message, error.source, "poptorch_cpp_error")
+
+
+@contextlib.contextmanager
+def sdk_errors() -> Iterator[None]:
+    """A context, or a decorator, that translates the engine's errors."""
+    try:
+        yield
+    except TremulaError as error:
+        raise translate(error) from None

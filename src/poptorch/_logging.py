@@ -48,5 +48,11 @@ def setLogLevel(level: str | int) -> None:
     logger.setLevel(_LEVELS[level])
 
 
+def setPopartLogLevel(level: str) -> None:
+    """A hint: no PopART runs beneath PopTorch here."""
+    if not isinstance(level, str) or level not in _LEVELS:
+        raise ValueError(f"Level must be one of {', '.join(_LEVELS)}")
+
+
 logger.addHandler(_Console())
 setLogLevel(os.environ.get("POPTORCH_LOG_LEVEL") or "WARN")

@@ -5,21 +5,55 @@ from typing import Any
 import torch
 
 from poptorch._blocks import BeginBlock, Block, BlockFunction, removeBlocks
-from poptorch._errors import create_error, require, translate
+from poptorch._errors import create_error, require, sdk_errors
+from poptorch._ops.control import cond, for_loop
+from poptorch._ops.custom import custom_op, registerCustomOp
+from poptorch._ops.hints import (
+    MultiConv,
+    NameScope,
+    nop,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+from poptorch._ops.host import CPU, ipu_print_tensor
+from poptorch._ops.tensors import (
+    ctc_beam_search_decoder,
+    dynamic_slice,
+    dynamic_update,
+    fps,
+    nearest,
+)
 from poptorch._options.base import require_type
 from poptorch.enums import MatMulSerializationMode
 from tremula import capture, ops
-from tremula.errors import TremulaError
 
 __all__ = [
+    "CPU",
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "MultiConv",
+    "NameScope",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "for_loop",
+    "fps",
     "identity_loss",
+    "ipu_print_tensor",
     "isRunningOnIpu",
+    "nearest",
+    "nop",
     "recomputationCheckpoint",
+    "registerCustomOp",
     "removeBlocks",
     "serializedMatMul",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
 ]
 
 _SERIAL_AXES: dict[MatMulSerializationMode, Any] = {
@@ -73,7 +107,5 @@ def serializedMatMul(
     require_type(keep_precision, bool, "keep_precision")
     if mode is MatMulSerializationMode.Disabled or factor in (0, 1):
         return torch.matmul(lhs, rhs)
-    try:
+    with sdk_errors():
         return ops.serial_matmul(lhs, rhs, _SERIAL_AXES[mode], factor)
-    except TremulaError as error:
-        raise translate(error) from None

@@ -33,6 +33,7 @@ from poptorch._options.strategies import (
 from poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
 
 __all__ = [
+    "Attribute",
     "ConfigFileError",
     "Options",
     "ParallelPhasedExecution",
@@ -43,6 +44,22 @@ __all__ = [
     "Stage",
     "TensorLocationSettings",
 ]
+
+
+class Attribute:
+    """A context that labels operators for PopART's outliner. A hint."""
+
+    def __init__(self, **attributes: dict[str, str]) -> None:
+        for name, labels in attributes.items():
+            require_type(labels, dict, name)
+            for text in (*labels, *labels.values()):
+                require_type(text, str, f"Each key and value of {name}")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 class Options(OptionsDict):
@@ -172,7 +189,15 @@ class Options(OptionsDict):
         output_mode: OutputMode | None = None,
         output_return_period: int | None = 1,
     ) -> Self:
+        """Keep one of ``getTensorNames()`` at each call, for ``getAnchoredTensor(short_name)``."""
+        require_type(long_name, str, "long_name")
+        if output_mode is not None:
+            require_type(output_mode, OutputMode, "output_mode")
         period = output_return_period if output_mode == OutputMode.EveryN else 1
+        require(
+            isinstance(period, int) and period > 0,
+            "EveryN anchor must have output_return_period set to valid positive integer",
+        )
         anchor = [long_name, output_mode is None, output_mode, period]
         self.set(anchored_tensors=self.anchored_tensors | {short_name: anchor})
         return self

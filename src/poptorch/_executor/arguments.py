@@ -48,6 +48,12 @@ class Args:
 class ArgsParser:
     """Gives an argument the same place whether it comes by position, by name or by default."""
 
+    _parameters: Sequence[tuple[str, Any, Any]] = (
+        ("args", _Parameter.VAR_POSITIONAL, None),
+        ("kwargs", _Parameter.VAR_KEYWORD, None),
+    )
+    """Libraries' subclasses that skip ``__init__`` take any arguments."""
+
     def __init__(self, model: Callable[..., Any]) -> None:
         if not callable(model):
             raise TypeError(f"Expected a torch.nn.Module or a callable, not {type(model)}.")

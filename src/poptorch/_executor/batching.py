@@ -9,13 +9,13 @@ import torch
 from poptorch._errors import Error, create_error, require
 from poptorch._executor.arguments import Args, ArgsParser
 from poptorch._logging import logger
+from poptorch._ops.tensors import NARROWED
 from poptorch._structure import flatten, rebuild
 from poptorch.options import Options
 from tremula.graph import Key
 from tremula.plan import Keep, Plan
 from tremula.program import Program
 
-_NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
 _SYNTHETIC_ZEROS, _SYNTHETIC_NORMAL = 1, 2
 
 
@@ -57,6 +57,10 @@ class Inputs:
             self._plain = [(tensor.dtype, tensor.shape) for tensor in tensors]
         self._synthetic = _synthetic(tensors, options._Popart.options.get("syntheticDataMode"))
         self._changed = [i for i in range(len(tensors)) if Key("input", i) in program.graph.outputs]
+
+    @property
+    def synthetic(self) -> bool:
+        return self._synthetic is not None
 
     def _accepts(self, args: Sequence[torch.Tensor]) -> bool:
         try:
@@ -144,14 +148,18 @@ class Outputs:
                 count *= plan.micro_batches // output.period
             rows = count * math.prod(spec.shape[:1])
             shape = (rows, *spec.shape[1:]) if spec.shape or count > 1 else ()
-            self._layouts.append((shape, _NARROWED.get(spec.dtype)))
+            self._layouts.append((shape, NARROWED.get(spec.dtype)))
 
-    def __call__(self, outputs: Sequence[torch.Tensor]) -> Any:
+    def tensors(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         tensors = []
         for output, (shape, narrowed) in zip(outputs, self._layouts, strict=True):
             tensor = (output if narrowed is None else output.to(narrowed)).reshape(shape)
             tensor.__dict__.update(_OUTPUT_GUARD)
             tensors.append(tensor)
+        return tensors
+
+    def result(self, tensors: list[torch.Tensor]) -> Any:
+        """What ``forward`` returned, holding ``tensors``."""
         for position, constant in self._constants.items():
             tensors.insert(position, constant)
         return tuple(tensors) if self._flat else rebuild(self._result, tensors)

@@ -1,24 +1,26 @@
 """``PoplarExecutor``: a wrapped model. It translates the SDK's calls and delegates them."""
 
-import contextlib
-import copy
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from poptorch import optim
 from poptorch._blocks import module_repr
-from poptorch._errors import create_error, require, translate
-from poptorch._executor import host_weights
+from poptorch._errors import create_error, require, sdk_errors, translate
+from poptorch._executor import archive, host_weights, timing
 from poptorch._executor import user_model as wrapping
+from poptorch._executor.anchors import Anchors
 from poptorch._executor.arguments import Args, ArgsParser
 from poptorch._executor.batching import Inputs, Outputs
 from poptorch._executor.devices import Device
 from poptorch._executor.host_weights import HostWeights
 from poptorch._executor.optimizer_binding import OptimizerBinding
+from poptorch._executor.optimizer_state import DeviceState
 from poptorch._executor.plan import ipus_needed, make_plan, weight_grouping
 from poptorch._executor.tracing import trace
 from poptorch._logging import logger
@@ -41,17 +43,11 @@ class _Compiled:
     weights: HostWeights
     inputs: Inputs
     outputs: Outputs
+    anchors: Anchors
+    seconds: float
 
 
-@contextlib.contextmanager
-def _sdk_errors() -> Iterator[None]:
-    try:
-        yield
-    except TremulaError as error:
-        raise translate(error) from None
-
-
-class PoplarExecutor:
+class PoplarExecutor(timing.Latencies):
     """What ``trainingModel`` and ``inferenceModel`` return. Call it as you would the model.
 
     It compiles at the first call, and keeps its own copy of the weights from then on. Other
@@ -76,6 +72,7 @@ class PoplarExecutor:
         self._offline = self._options.connection_type == ConnectionType.Never
         self._training_calls = wrapping.training_calls(self._user_model)
         self._calls_seen = 0
+        self._times: tuple[float, ...] = ()
         self._binding: OptimizerBinding | None = None
         self.per_replica_params: dict[str, Any] = {}
         if training:
@@ -90,7 +87,8 @@ class PoplarExecutor:
 
     @property
     def model(self) -> Any:
-        return self._user_model
+        """The model. For inference it is, as in the SDK, the shallow copy that is captured."""
+        return self._user_model if self._training else self._model
 
     @property
     def options(self) -> Options:
@@ -102,12 +100,14 @@ class PoplarExecutor:
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for inputs like these, without running. Unless the back end is ``direct``,
         this builds native code now instead of waiting until it would pay."""
-        arguments = self._args_parser(args, kwargs)
+        self._compile_now(self._args_parser(args, kwargs))
+
+    def _compile_now(self, arguments: Args) -> None:
         if self._compiled is not None:
             logger.warning("Call to compile() ignored: the executable is already compiled")
             return
         compiled = self._compile(arguments)
-        with _sdk_errors():
+        with sdk_errors():
             compiled.device.compile(compiled.executable)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +127,11 @@ class PoplarExecutor:
                 self.copyWeightsToDevice()
         elif binding.out_of_step:
             self._restore_optimizer_state()
+        anchors = compiled.anchors
+        loss_scale = compiled.executable.loss_scale if anchors else 1.0
+        started = time.perf_counter()
         inputs = compiled.inputs.prepare(given)
+        prepared = time.perf_counter()
         try:
             outputs = compiled.executable.run(inputs)
         except TremulaError as error:
@@ -137,12 +141,19 @@ class PoplarExecutor:
                 compiled.weights.mark_stale(self._model)
                 binding.note_update()
                 self._training_calls.count += 1
+        computed = time.perf_counter()
         compiled.inputs.copy_back(given, inputs)
-        return compiled.outputs(outputs)
+        tensors = compiled.outputs.tensors(outputs)
+        if anchors:
+            own = len(tensors) - len(anchors.streamed)
+            anchors.keep(tensors[own:], compiled.executable, self._optimizer_state, loss_scale)
+            del tensors[own:]
+        self._times = (started, prepared, computed, time.perf_counter())
+        return compiled.outputs.result(tensors)
 
-    @_sdk_errors()
+    @sdk_errors()
     def _compile(self, arguments: Args) -> _Compiled:
-        options, binding = self._options, self._binding
+        options, binding, started = self._options, self._binding, time.perf_counter()
         validate(options.toDict())
         if binding is not None:
             if wrapping.trainer_of(self._user_model) is not self:
@@ -154,30 +165,40 @@ class PoplarExecutor:
             name: weight_grouping(name, tensors, setting, options)
             for name, setting in self.per_replica_params.items()
         }
-        traced = trace(self._model, arguments, options, self._training, groups)
+        anchors = Anchors(options)
+        traced = trace(self._model, arguments, options, self._training, groups, anchors)
         program = traced.program
         device = Device(ipus_needed(program, options), options)
         optimizer = binding.make_plan(tensors, program.trainable) if binding else None
         buffers = [name for name, t in tensors.items() if not isinstance(t, torch.nn.Parameter)]
-        plan = make_plan(program, options, optimizer, buffers)
+        plan = make_plan(program, options, optimizer, buffers, anchors.modes)
         hyper, loss_scale = binding.initial_values(optimizer) if binding and optimizer else ([], 1)
         logger.debug("Writing weights from host to IPU memory.")
         state = {name: tensor.detach() for name, tensor in tensors.items()}
         seed = getattr(options, "random_seed", None)
         executable = Executable(program, plan, state, hyper, loss_scale, seed)
-        compiled = _Compiled(
+        inputs = Inputs(self._args_parser, arguments, program, options)
+        if binding and optimizer:
+            binding.connect(executable, optimizer, {name: len(tensors[name]) for name in groups})
+        try:
+            anchors.check(program, self._optimizer_state)
+            if options.connection_type == ConnectionType.Always:
+                device.attach(executable)
+        except BaseException:
+            if binding is not None:
+                binding.disconnect()
+            raise
+        self._compiled = compiled = _Compiled(
             executable,
             plan,
             device,
             HostWeights(executable, program, self),
-            Inputs(self._args_parser, arguments, program, options),
+            inputs,
             Outputs(traced.result, traced.constants, program, plan),
+            anchors,
+            time.perf_counter() - started,
         )
-        if options.connection_type == ConnectionType.Always:
-            device.attach(executable)
-        self._compiled, self._calls_seen = compiled, self._training_calls.count
-        if binding and optimizer:
-            binding.connect(executable, optimizer, {name: len(tensors[name]) for name in groups})
+        self._calls_seen, self._times = self._training_calls.count, ()
         if device.attached:
             self._restore_optimizer_state()
         return compiled
@@ -196,7 +217,7 @@ class PoplarExecutor:
         """What the engine made of the model: back end, fusion, stages and where state lives."""
         return self._require_compiled().executable.summary()
 
-    @_sdk_errors()
+    @sdk_errors()
     def destroy(self) -> None:
         """Fetch what was trained, free the IPUs and unwrap the model. A call compiles again."""
         if self._compiled is not None:
@@ -208,9 +229,75 @@ class PoplarExecutor:
         if wrapping.trainer_of(self._user_model) is self:
             wrapping.unwrap(self._user_model)
 
+    # Saving
+
+    def save(
+        self, filename: archive.FileName, export_model: bool = True, save_rng_state: bool = True
+    ) -> None:
+        """Write what ``poptorch.load`` needs or, without the model, ``loadExecutable``."""
+        inputs = self._require_compiled().inputs.compiled_for
+        self.copyWeightsToHostIfNeeded()
+        rng_state = self.rng_state if save_rng_state else None
+        settings = (self._training, self._options, inputs, self.per_replica_params, rng_state)
+        model = (self.model, self._optimizer) if export_model else ()
+        archive.write(filename, archive.Archive(*settings, *model))
+
+    def compileAndExport(
+        self, filename: archive.FileName, *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """``compile``, then ``save``."""
+        self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: archive.FileName) -> None:
+        """Compile this model, with its own weights, for the inputs that the file describes."""
+        saved = archive.read(filename, with_model=False)
+        archive.check_suits(filename, saved, self._training, self._options)
+        self.destroy()
+        self._compile_saved(saved)
+
+    def _compile_saved(self, saved: archive.Archive) -> None:
+        self.per_replica_params = saved.groups | self.per_replica_params
+        self._compile_now(saved.inputs)
+
+    # Looking inside
+
+    def getTensorNames(self) -> list[str]:
+        """What ``Options.anchorTensor`` accepts."""
+        require(self.isCompiled(), "Model must be compiled before calling getTensorNames")
+        compiled = self._require_compiled()
+        return compiled.anchors.names(compiled.executable.program, self._optimizer_state)
+
+    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
+        """The last call's value of a tensor given to ``Options.anchorTensor``."""
+        return self._require_compiled().anchors.get(short_name)
+
+    def getPerfCounters(self) -> dict[str, list[list[float]]]:
+        """When the last call's tensors began and ended their transfers, by ``perf_counter``."""
+        if (compiled := self._compiled) is None:
+            return {event: [[]] for event in timing.EVENTS}
+        inputs = len(compiled.executable.program.inputs)
+        return timing.counters(self._times, compiled.plan, inputs, compiled.inputs.synthetic)
+
+    def compilationTime(self) -> timedelta:
+        """The time spent on capture, transforms and, so far, native code."""
+        if self._compiled is None:
+            raise create_error("Please compile the model before obtaining compilation time.")
+        if not self._options._show_compilation_progress_bar:
+            raise create_error(
+                "Please set showCompilationProgressBar option to obtain compilation time."
+            )
+        return timedelta(seconds=self._compiled.seconds + self.summary().compile_seconds)
+
+    def cycleCount(self) -> int:
+        raise create_error("There are no IPU cycles to count. Use getComputeLatency() instead.")
+
+    def _debugGetPopartIR(self) -> str:
+        raise create_error("There is no PopART IR: Tremula compiles the model. See summary().")
+
     # Weights
 
-    @_sdk_errors()
+    @sdk_errors()
     def copyWeightsToHost(self) -> None:
         """Overwrite the model's weights and buffers with the device's."""
         self._require_compiled().weights.to_host(self._model)
@@ -222,7 +309,7 @@ class PoplarExecutor:
         self._compiled.weights.fetch_stale()
         return True
 
-    @_sdk_errors()
+    @sdk_errors()
     def copyWeightsToDevice(self) -> None:
         """Overwrite the device's weights and buffers with the model's.
 
@@ -231,7 +318,7 @@ class PoplarExecutor:
         self._require_compiled().weights.to_device(self._model)
         self._calls_seen = self._training_calls.count
 
-    @_sdk_errors()
+    @sdk_errors()
     def copyNamedBuffersToDevice(self) -> None:
         """Copy only the buffers listed in ``Options.updatableNamedBuffers``."""
         weights = self._require_compiled().weights
@@ -258,7 +345,7 @@ class PoplarExecutor:
 
     # The optimiser and random numbers
 
-    @_sdk_errors()
+    @sdk_errors()
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Apply the optimiser's present settings. Call it after each step of a scheduler."""
         if self._binding is None:
@@ -267,7 +354,7 @@ class PoplarExecutor:
         if self.isAttachedToDevice():
             self._restore_optimizer_state()
 
-    @_sdk_errors()
+    @sdk_errors()
     def _restore_optimizer_state(self) -> None:
         if self._binding is not None and self._binding.out_of_step:
             if self._binding.has_state:
@@ -293,7 +380,7 @@ class PoplarExecutor:
         logger.debug("Setting random seed to: %d", numbers[0])
         if len(numbers) == 2:
             logger.debug("Setting RNG state")
-        with _sdk_errors():
+        with sdk_errors():
             executable.rng_state = (numbers[0], sum(numbers[1:]))
 
     # Devices
@@ -301,7 +388,7 @@ class PoplarExecutor:
     def isAttachedToDevice(self) -> bool:
         return self._compiled is not None and self._compiled.device.attached
 
-    @_sdk_errors()
+    @sdk_errors()
     def attachToDevice(self) -> None:
         """Take IPUs again, and send them the model's weights. A call does this if need be."""
         compiled = self._require_compiled()
@@ -312,7 +399,7 @@ class PoplarExecutor:
         self.copyWeightsToDevice()
         self._restore_optimizer_state()
 
-    @_sdk_errors()
+    @sdk_errors()
     def detachFromDevice(self) -> None:
         """Free the IPUs for another model. Nothing that was trained or compiled is lost."""
         compiled = self._require_compiled()
@@ -323,9 +410,6 @@ class PoplarExecutor:
         if self._binding is not None and compiled.plan.processes == 1:
             self._binding.fetch_state()
         compiled.device.detach()
-
-    def cycleCount(self) -> int:
-        raise create_error("There are no IPU cycles to count. Time the call instead.")
 
     # Private names that libraries built on the SDK read
 
@@ -341,13 +425,16 @@ class PoplarExecutor:
     def _optimizer(self) -> Any:
         return self._binding.optimizer if self._binding else None
 
+    @property
+    def _optimizer_state(self) -> DeviceState | None:
+        return self._binding.state if self._binding else None
+
     # Standing in for the model
 
     def __getattr__(self, name: str) -> Any:
         if "_training" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        # As in the SDK, eval() on an inference wrapper changes the copy that it will capture.
-        value = getattr(self._user_model if self._training else self._model, name)
+        value = getattr(self.model, name)
         if isinstance(value, torch.nn.Parameter):
             setter = functools.partial(self._set_grouping, name)
             return wrapping.GroupableParameter.of(value, setter)
@@ -391,25 +478,3 @@ def _own_options(options: Options | None, training: bool) -> Options:
         own.outputMode(OutputMode.Final if training else OutputMode.All)
     own._freeze()
     return own
-
-
-def trainingModel(
-    model: torch.nn.Module | PoplarExecutor,
-    options: Options | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
-) -> PoplarExecutor:
-    """Wrap a model whose ``forward`` computes a loss, so that each call also trains it.
-
-    The default optimiser is SGD at 0.01. Reading the model's weights gives the trained values.
-    """
-    if isinstance(model, PoplarExecutor):
-        model = model.model
-    wrapping.check_unwrapped(model)
-    return PoplarExecutor(copy.copy(model), options, True, optimizer=optimizer, user_model=model)
-
-
-def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
-    """Wrap a model, or a function, for inference. It does not call ``eval()`` for you."""
-    if isinstance(model, PoplarExecutor):
-        model = model.model
-    return PoplarExecutor(copy.copy(model), options, False, user_model=model)

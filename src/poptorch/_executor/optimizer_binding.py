@@ -99,6 +99,10 @@ class OptimizerBinding:
         self._compiled = self._settings
         _log(self._settings)
 
+    @property
+    def state(self) -> DeviceState | None:
+        return self._state
+
     def disconnect(self) -> None:
         self._let_go()
         self._state = None

@@ -1,7 +1,7 @@
 """Translate ``Options`` into the engine's Plan, making the SDK's checks on the way."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -43,9 +43,18 @@ def total_replicas(options: Options) -> int:
     return options.replication_factor * _processes(options)[1]
 
 
+def output_mode(mode: OutputMode, period: int) -> Output:
+    return Output(_KEEP.get(mode, Keep.ALL), period if mode == OutputMode.EveryN else 1)
+
+
 def make_plan(
-    program: Program, options: Options, optimizer: Optimizer | None, buffers: Collection[str]
+    program: Program,
+    options: Options,
+    optimizer: Optimizer | None,
+    buffers: Collection[str],
+    anchors: Sequence[Output],
 ) -> Plan:
+    """``anchors`` has the modes of the Program's last outputs."""
     popart = options._Popart.options
     training = optimizer is not None
     strategy = _strategy(options)
@@ -53,13 +62,10 @@ def make_plan(
         _check_pipeline_is_filled(program, options, training)
     _check_buffers(program, options, buffers)
     _warn_of_overridden(options)
-    if options.anchored_tensors:
-        raise create_error("anchorTensor() is not supported. Return the tensor from forward().")
     process_index, processes = _processes(options)
     replicas = options.replication_factor
     inputs = grouping(options.input_cgt, options.input_group_size, replicas)
-    period = options.output_return_period if options.output_mode == OutputMode.EveryN else 1
-    output = Output(_KEEP.get(options.output_mode, Keep.ALL), period)
+    output = output_mode(options.output_mode, options.output_return_period)
     cache = popart.get("cachePath", "session_cache") if popart.get("enableEngineCaching") else None
     phases = options._execution_strategy
     phased = isinstance(phases, _IPhasedExecution)
@@ -73,7 +79,7 @@ def make_plan(
         processes=processes,
         process_index=process_index,
         input_groups=(inputs,) * len(program.inputs) if inputs.size > 1 else (),
-        outputs=(output,) * len(program.outputs),
+        outputs=(output,) * (len(program.outputs) - len(anchors)) + tuple(anchors),
         optimizer=optimizer,
         reduction=_reduction(options),
         strategy=strategy,

@@ -10,9 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from poptorch import _blocks
+from poptorch._executor.anchors import Anchors
 from poptorch._executor.arguments import Args
 from poptorch._executor.batching import micro_batch
 from poptorch._executor.plan import total_replicas
+from poptorch._hooks import compile_hooks
+from poptorch._ops.context import Compilation, compiling
+from poptorch._ops.hints import check_overlap
 from poptorch._structure import flatten
 from poptorch.options import Options
 from tremula.capture import capture_module
@@ -35,6 +39,7 @@ def trace(
     options: Options,
     training: bool,
     groups: Mapping[str, Grouping],
+    anchors: Anchors,
 ) -> Trace:
     strided = options._Popart.options.get("groupNormStridedChannelGrouping")
     results: list[Any] = []
@@ -42,14 +47,21 @@ def trace(
 
     def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         bound = arguments.with_tensors(inputs)
+        compilation = Compilation(options, training, inputs)
         with (
+            compiling(compilation),
             _blocks.placing(options._execution_strategy),
+            anchors.watching(model, inputs, training),
+            compile_hooks(),
             _StridedGroupNorm() if strided else contextlib.nullcontext(),
         ):
             results.append(model(*bound.args, **bound.kwargs))
         tensors = flatten(results[0])
+        check_overlap(compilation, tensors)
         constants.update({i: t for i, t in enumerate(tensors) if _is_on_host(t)})
-        return [tensor for i, tensor in enumerate(tensors) if i not in constants]
+        return [
+            tensor for i, tensor in enumerate(tensors) if i not in constants
+        ] + anchors.outputs()
 
     examples = [micro_batch(tensor, options) for tensor in arguments.tensors()]
     module = model if isinstance(model, torch.nn.Module) else None
@@ -58,7 +70,7 @@ def trace(
     )
     if constants:
         warnings.warn("Output expected to be on the IPU but is on cpu", stacklevel=2)
-    return Trace(program, results[0], constants)
+    return Trace(anchors.complete(program), results[0], constants)
 
 
 def _is_on_host(tensor: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ class TrainingCalls:
 
 
 _training_calls = WeakIdKeyDictionary()
+_suspended = WeakIdKeyDictionary()
 
 
 def training_calls(model: Any) -> TrainingCalls:
@@ -32,6 +33,24 @@ def trainer_of(model: Any) -> Any:
     """The live training executor that has wrapped ``model``, or None."""
     reference = vars(type(model)).get(_EXECUTOR)
     return reference and reference()
+
+
+def is_wrapped(model: Any) -> bool:
+    return _EXECUTOR in vars(type(model))
+
+
+def suspend_wrapping(model: Any) -> None:
+    """Give the model its trained weights and its own class, until ``resume_wrapping``."""
+    if is_wrapped(model):
+        model.copyWeightsToHostIfNeeded()
+        _suspended[model] = type(model)
+        unwrap(model)
+
+
+def resume_wrapping(model: Any) -> None:
+    wrapper = _suspended.pop(model, None)
+    if wrapper is not None and wrapper.__bases__ == (type(model),):
+        object.__setattr__(model, "__class__", wrapper)
 
 
 def check_unwrapped(model: Any) -> None:
@@ -86,7 +105,7 @@ def wrap(model: torch.nn.Module, executor: Any) -> None:
 
 
 def unwrap(model: Any) -> None:
-    if _EXECUTOR in vars(type(model)):
+    if is_wrapped(model):
         object.__setattr__(model, "__class__", type(model).__bases__[0])
 
 

@@ -1,9 +1,11 @@
 """Calls to Python from inside a running step."""
 
+import contextvars
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +13,11 @@ from torch import Tensor
 from tremula._torch.tracing import current_tracer, real_tensors
 from tremula.errors import InputError, user_source
 from tremula.graph import Spec
+from tremula.ops.control import guard
 from tremula.ops.primitives import library, primitives
 
 HostFunction = Callable[..., Sequence[Tensor]]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +37,13 @@ def host_call(
     """Run ``function(*inputs)`` on real CPU tensors, for every micro-batch of every replica.
 
     It returns one tensor for each of ``results``. No gradient passes through it, and it runs
-    only if something uses a result.
+    only if something uses a result, and not in a branch that is not taken.
     """
     tracer = current_tracer()
     if tracer is None:
         return list(function(*inputs))
+    if (taken := guard()) is not None:
+        function, inputs = _skippable(function, results), [taken, *inputs]
     number = next(_numbers)
     entry = _registered[number] = _Registered(
         function, tuple(x.dtype for x in inputs), user_source()
@@ -47,6 +53,20 @@ def host_call(
         handle = torch.tensor([number])  # Data, so that compiled code can be cached.
     like = [torch.empty(spec.shape, dtype=spec.dtype) for spec in results]
     return primitives.host_call([x.detach() for x in inputs], handle, like)
+
+
+def rehearse(function: Callable[..., Result], inputs: Sequence[Tensor]) -> Result:
+    """During capture, really run ``function`` on zeros, to learn the shapes of its results."""
+    with real_tensors(), torch.no_grad():
+        zeros = [torch.zeros(x.shape, dtype=x.dtype) for x in inputs]
+        return contextvars.Context().run(function, *zeros)
+
+
+def _skippable(function: HostFunction, results: Sequence[Spec]) -> HostFunction:
+    def run(taken: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        return function(*inputs) if taken else [spec.empty().zero_() for spec in results]
+
+    return run
 
 
 def _run(inputs: list[Tensor], handle: Tensor, results: list[Tensor]) -> list[Tensor]:

@@ -1,0 +1,173 @@
+"""Loops and branches, flattened into straight-line code so that every transform applies.
+
+A loop is unrolled. Both sides of a branch are computed, and one is selected; a *guard* keeps
+the other from failing, writing or calling the host.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tremula._torch.functional import bind_arguments
+from tremula._torch.tracing import (
+    TorchDispatchMode,
+    current_tracer,
+    is_fake,
+    map_tensors,
+    mutated_arguments,
+    storage_id,
+)
+from tremula.errors import CaptureError, user_source
+from tremula.graph import tensors_in
+
+aten = torch.ops.aten
+MAX_TRIPS = 10_000
+"""The most iterations that one loop is unrolled to."""
+Body = Callable[..., Tensor | Sequence[Tensor]]
+
+_guard: ContextVar[Tensor | None] = ContextVar("guard", default=None)
+
+_INDICES = dict.fromkeys(("index", "indices", "target", "targets"), 0)
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
+_DIVISIONS_IN_PLACE = (aten.div_, aten.floor_divide_, aten.remainder_, aten.fmod_)
+_HARMLESS: dict[Any, dict[str, float]] = {
+    **{op: {"other": 1} for op in (*_DIVISIONS, *_DIVISIONS_IN_PLACE)},
+    aten.binary_cross_entropy: {"self": 0.5, "target": 0.5},
+}
+"""Besides indices: the arguments that a run checks, each with a value that passes."""
+
+
+def guard() -> Tensor | None:
+    """Whether the branch being captured is taken, as a boolean scalar; None outside one."""
+    return _guard.get()
+
+
+class _Guarded(TorchDispatchMode):
+    """Unless ``taken``, operators get harmless indices, and their writes are undone."""
+
+    def __init__(self, taken: Tensor) -> None:
+        super().__init__()
+        self._taken = taken
+        self._own: dict[int, Tensor] = {}  # By storage, the tensors made inside the branch.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        arguments = bind_arguments(op, args, kwargs)
+        written = mutated_arguments(op, args, kwargs)
+        if op is aten.native_batch_norm.default and arguments["training"]:
+            written = list(tensors_in((arguments["running_mean"], arguments["running_var"])))
+        before = [(x, x.clone()) for x in written if is_fake(x) and storage_id(x) not in self._own]
+        safe = [self._harmless(op, *argument) for argument in list(arguments.items())[: len(args)]]
+        result = op(*safe, **kwargs)
+        for tensor, old in before:
+            tensor.copy_(torch.where(self._taken, tensor, old))
+        if not written and not op.is_view:
+            operands = {storage_id(x) for x in tensors_in((args, kwargs))}
+            self._own |= {s: x for x in tensors_in(result) if (s := storage_id(x)) not in operands}
+        return result
+
+    def _harmless(self, op: Any, name: str, argument: Any) -> Any:
+        special = _HARMLESS.get(op.overloadpacket, {})
+        if name not in special and name not in _INDICES:
+            return argument
+
+        def replace(x: Tensor) -> Tensor:
+            if name not in special and x.dtype not in (torch.int32, torch.int64):
+                return x
+            number = torch.full((), (_INDICES | special)[name], dtype=x.dtype)
+            return torch.where(self._taken, x, number)
+
+        return map_tensors(replace, argument)
+
+
+@contextlib.contextmanager
+def _only_if(condition: Tensor) -> Iterator[None]:
+    outer = _guard.get()
+    token = _guard.set(condition if outer is None else outer & condition)
+    try:
+        with _Guarded(condition):
+            yield
+    finally:
+        _guard.reset(token)
+
+
+def _run(body: Body, inputs: Sequence[Tensor], what: str) -> list[Tensor]:
+    results = body(*inputs)
+    tensors = list(results) if isinstance(results, list | tuple) else [results]
+    if not all(isinstance(x, Tensor) for x in tensors):
+        raise CaptureError(
+            f"{what} must return a tensor or a list of tensors, not {results!r}.", user_source()
+        )
+    return tensors  # type: ignore[return-value]
+
+
+def _copies(inputs: Sequence[Any]) -> list[Any]:
+    return [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+
+
+def _shapes(tensors: Sequence[Tensor]) -> list[list[int]]:
+    return [list(x.shape) for x in tensors]
+
+
+def for_loop(count: int, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Feed ``body`` its own results ``count`` times, starting from copies of ``inputs``."""
+    if count < 0 or (count > MAX_TRIPS and current_tracer() is not None):
+        raise CaptureError(
+            f"A loop is unrolled, so its count must be from 0 to {MAX_TRIPS:,}, not {count:,}. "
+            "For a longer one, call the model several times and keep the state in a buffer.",
+            user_source(),
+        )
+    carried = _copies(inputs)
+    for _ in range(count):
+        carried = _run(body, carried, "A loop's body")
+        if len(carried) != len(inputs):
+            raise CaptureError(
+                f"A loop's body takes {len(inputs)} tensors, so it must return as many, not "
+                f"{len(carried)}. Return the unchanged ones too.",
+                user_source(),
+            )
+    return carried
+
+
+def cond(
+    condition: Tensor,
+    then_body: Body,
+    then_inputs: Sequence[Tensor],
+    else_body: Body,
+    else_inputs: Sequence[Tensor],
+) -> list[Tensor]:
+    """The results of one of two functions, each of which gets copies of its inputs."""
+    if condition.numel() != 1:
+        raise CaptureError(
+            f"A condition must be one value, but has shape {list(condition.shape)}. Reduce it "
+            "with any() or all(), or choose element by element with torch.where().",
+            user_source(),
+        )
+    if current_tracer() is None:
+        body, inputs = (then_body, then_inputs) if condition else (else_body, else_inputs)
+        return _run(body, _copies(inputs), "A branch")
+    taken = condition.reshape(()) != 0
+    then_inputs, else_inputs = _copies(then_inputs), _copies(else_inputs)
+    with _only_if(taken):
+        first = _run(then_body, then_inputs, "A branch")
+    with _only_if(~taken):
+        second = _run(else_body, else_inputs, "A branch")
+    if _shapes(first) != _shapes(second):
+        raise CaptureError(
+            f"Both branches must return the same shapes, but one returns {_shapes(first)} and "
+            f"the other {_shapes(second)}. Pad the smaller results.",
+            user_source(),
+        )
+    return [torch.where(taken, *pair) for pair in zip(first, second, strict=True)]
