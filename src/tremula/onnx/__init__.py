@@ -8,6 +8,7 @@ from tremula.onnx._inference import Inference
 from tremula.onnx._loading import load_model
 from tremula.onnx._lowering import Lowering
 from tremula.onnx._node import Node, Value
+from tremula.onnx._structure import all_nodes, describe, initializers, needed, ordered, reads
 from tremula.onnx._table import STANDARD, Operators
 from tremula.onnx._types import element_type, from_numpy, from_proto, to_numpy, torch_dtype
 
@@ -24,13 +25,19 @@ __all__ = [
     "Operators",
     "UnknownOperatorError",
     "Value",
+    "all_nodes",
     "check_model",
+    "describe",
     "element_type",
     "from_numpy",
     "from_proto",
     "import_model",
+    "initializers",
     "load_model",
     "lower",
+    "needed",
+    "ordered",
+    "reads",
     "to_numpy",
     "torch_dtype",
 ]

@@ -189,13 +189,18 @@ def lower(
             value = constant_of(proto)
             initial[name] = value.tensor
             given[name] = Value(value.tensor.to("meta"), value.narrow, name)
+            lowering.state.add(given[name])
         elif name not in given:
             given[name] = constant_of(proto)
     lowering.scope.update(given)
+    lowering.kept = keep
     with torch.no_grad():
         values = lowering.nodes(graph.node, [*outputs, *keep])
         named = {name: lowering.read(name) for name in (*variables, *initial, *outputs, *keep)}
         roots = flatten(values)
+        for step in lowering.steps:
+            if (step.node.proto.domain, step.node.op_type) in dialect.effects:
+                roots += step.outputs
         steps = rewrite(live_steps(lowering.steps, roots), roots)
     return Graph(variables, values[: len(outputs)], initial, named, steps, dialect, training)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from tremula.onnx import _schemas as schemas
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import NotStaticError
 from tremula.onnx._inputs import fixed, placeholder
-from tremula.onnx._lowering import Lowering
+from tremula.onnx._lowering import Lowering, constant_of
 from tremula.onnx._node import Value
 from tremula.onnx._structure import reads
 
@@ -52,8 +53,15 @@ class Inference:
         self._lowering.scope[name] = placeholder(name, shape, dtype)
 
     def constant(self, name: str, data: Any) -> None:
-        """Adds an initializer. Only a small one's values are kept, as they may decide shapes."""
-        if torch.Size(data.shape).numel() > _LARGEST_CONSTANT:
+        """Adds an initializer. Only a small one's values are kept, as they may decide shapes.
+
+        ``data`` is a tensor, an array or a proto.
+        """
+        if isinstance(data, onnx.TensorProto) and math.prod(data.dims) > _LARGEST_CONSTANT:
+            self.declare(name, data.dims, data.data_type)
+        elif isinstance(data, onnx.TensorProto | onnx.SparseTensorProto):
+            self._lowering.scope[name] = constant_of(data)
+        elif torch.Size(data.shape).numel() > _LARGEST_CONSTANT:
             self.declare(name, data.shape, data.dtype)
         else:
             self._lowering.scope[name] = fixed(name, data)

@@ -1,8 +1,9 @@
 """Read a model, and its external data from inside its own folder only."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -10,8 +11,18 @@ from google.protobuf.message import DecodeError
 from tremula.onnx._errors import ModelError
 from tremula.onnx._structure import all_nodes, subgraphs
 
+Source = onnx.ModelProto | bytes | str | os.PathLike[str]
 
-def load_model(source: onnx.ModelProto | bytes | str | os.PathLike[str]) -> onnx.ModelProto:
+
+class Place(NamedTuple):
+    """Where a tensor's bytes lie."""
+
+    file: Path
+    offset: int
+    length: int
+
+
+def load_model(source: Source) -> onnx.ModelProto:
     """A model from a path or from serialised bytes, with all its data in memory.
 
     A ModelProto is returned as it is. Operators are checked later, against a dialect.
@@ -20,16 +31,27 @@ def load_model(source: onnx.ModelProto | bytes | str | os.PathLike[str]) -> onnx
         return source
     if isinstance(source, bytes):
         return _parse(source, "The data")
-    path = Path(source)
-    try:
-        data = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read the ONNX file {str(path)!r}: {error}") from error
-    model = _parse(data, f"The file {str(path)!r}")
-    for tensor in _tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _read_external(tensor, path)
-    return model
+    return load_with_places(source)[0]
+
+
+def load_with_places(
+    source: bytes | str | os.PathLike[str], trusted: Container[Path] = ()
+) -> tuple[onnx.ModelProto, dict[str, Place]]:
+    """A model, and where its external tensors were. ``trusted`` files may lie anywhere."""
+    if isinstance(source, bytes):
+        model, folder = _parse(source, "The data"), None
+    else:
+        path = Path(source)
+        try:
+            data = path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read the ONNX file {str(path)!r}: {error}") from error
+        model, folder = _parse(data, f"The file {str(path)!r}"), path.parent
+    return model, {
+        tensor.name: _read_external(tensor, folder, trusted)
+        for tensor in tensors_of(model)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+    }
 
 
 def _parse(data: bytes, origin: str) -> onnx.ModelProto:
@@ -44,7 +66,8 @@ def _parse(data: bytes, origin: str) -> onnx.ModelProto:
     return model
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor in a model, and an empty one for each attribute that holds none."""
     graphs = [model.graph]
     attributes = [item for function in model.functions for item in function.attribute_proto]
     for owner in (model.graph, *model.functions):
@@ -61,13 +84,20 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
-def _read_external(tensor: onnx.TensorProto, model_path: Path) -> None:
+def _read_external(
+    tensor: onnx.TensorProto, folder: Path | None, trusted: Container[Path]
+) -> Place:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     subject = f"The external data of tensor {tensor.name!r}, {location!r},"
     try:
-        file = Path(os.path.realpath(model_path.parent / location))
-        if not file.is_relative_to(os.path.realpath(model_path.parent)):
+        file = Path(os.path.realpath((folder or Path()) / location))
+        if file not in trusted and folder is None:
+            raise ModelError(
+                f"{subject} cannot be found from a model that is given as bytes. Load the model "
+                "by its path."
+            )
+        if file not in trusted and folder and not file.is_relative_to(os.path.realpath(folder)):
             raise ModelError(
                 f"{subject} is outside the model's folder. Copy the data into that folder; "
                 "a link to another folder is refused too."
@@ -88,3 +118,4 @@ def _read_external(tensor: onnx.TensorProto, model_path: Path) -> None:
         raise ModelError(f"{subject} cannot be read: {error}") from error
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
+    return Place(file, offset, length)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -119,6 +119,10 @@ class Lowering:
         self.steps: list[Step] = []
         self.scope: ChainMap[str, Any] = ChainMap()
         """Names to a Value, a list of them, None, or an error to raise on first use."""
+        self.state: set[Value] = set()
+        """The initializers that can be written."""
+        self.kept: Collection[str] = ()
+        """The tensors whose readers must all go through them, as they may be tapped."""
         self.guard: Value | None = None
         self.visited = 0
         self._depth = 0
@@ -150,6 +154,9 @@ class Lowering:
         if isinstance(value, ModelError):
             raise value
         return value
+
+    def producer(self, value: Value) -> Step | None:
+        return next((step for step in reversed(self.steps) if value in step.outputs), None)
 
     def emit(
         self, function: Callable[..., Any], node: Node, *inputs: Value | None, folds: bool = True
@@ -269,7 +276,7 @@ class Lowering:
         self, protos: Iterable[onnx.NodeProto], outputs: Sequence[str], parent: Node | None = None
     ) -> list[Any]:
         """Lowers, in the current scope, those nodes that the outputs need."""
-        for proto in needed(ordered(list(protos), self.scope), outputs):
+        for proto in needed(ordered(list(protos), self.scope), outputs, self.dialect.effects):
             self.node(proto, parent)
         return [self.read(name) for name in outputs]
 
@@ -303,6 +310,8 @@ class Lowering:
         annotations = dict(parent.annotations) if parent else {}
         annotations.update(item for item in attributes.items() if item[0].startswith("__"))
         node = Node(proto, version, attributes, annotations, self.training, parent)
+        if self.dialect.check and not function:
+            self.dialect.check(node, inputs)
         if function:
             return self._call(node, function, inputs, function.attribute_proto)
         return self.apply(row, node, inputs) if row else self._expand(node, inputs)
@@ -313,7 +322,7 @@ class Lowering:
             raise ValueError("this form of the operator is not supported")
         body = schemas.schema_body(schema, node.proto, node.version, list(map(_type_of, inputs)))
         # ONNX wrote the body, so its nodes have their standard meaning in every dialect.
-        dialect, self.dialect = self.dialect, replace(self.dialect, operators=STANDARD)
+        dialect, self.dialect = self.dialect, replace(self.dialect, operators=STANDARD, check=None)
         try:
             return self._call(node, body, inputs, schemas.default_attributes(schema))
         finally:

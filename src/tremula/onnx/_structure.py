@@ -1,7 +1,7 @@
 """Which nodes read and make which tensors, and an order to run them in."""
 
 import heapq
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx
 
@@ -109,11 +109,17 @@ def _cycle(waiting: list[set[int]]) -> list[int]:
     return [*list(positions)[positions[index] :], index]
 
 
-def needed(order: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """Those of the ordered nodes that the outputs depend on."""
+def needed(
+    order: Sequence[onnx.NodeProto],
+    outputs: Iterable[str],
+    effects: Collection[tuple[str, str]] = (),
+) -> list[onnx.NodeProto]:
+    """Those of the ordered nodes that the outputs, or the operators in ``effects``, depend on."""
     wanted, kept = set(outputs), []
     for node in reversed(order):
-        if wanted.intersection(node.output):
+        if wanted.intersection(node.output) or (
+            effects and any((inner.domain, inner.op_type) in effects for inner in all_nodes([node]))
+        ):
             wanted.update(reads(node))
             kept.append(node)
     return kept[::-1]

@@ -75,6 +75,10 @@ class Operators:
         for name in names:
             self._rows.setdefault((domain, name), {})[row.since] = row
 
+    def names(self, domain: str) -> set[str]:
+        inherited = self._base.names(domain) if self._base else set()
+        return inherited | {name for own, name in self._rows if own == domain}
+
     def find(self, domain: str, name: str, version: int) -> Row | None:
         rows = self._rows.get((domain, name), {})
         versions = [since for since in rows if since <= version]
