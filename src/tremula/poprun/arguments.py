@@ -138,6 +138,7 @@ def _make_parser() -> _Parser:
         choices=("spreadnuma", "close", "spread", "disabled"),
         help="`disabled` is --numa-aware=no",
     )
+    add("--compat", type=_switch, help="supply horovod.torch and skip Poplar libraries")
     add("--executable-cache-path", metavar="FOLDER", help="where compiled programs are kept")
     add("--offline-mode", type=_switch, help="do not check that the pool is large enough")
     add("--print-topology", type=_switch, help="list each host's instances and replicas")
@@ -211,6 +212,7 @@ def _make_job(given: argparse.Namespace, command: list[str], mpi: mpi_arguments.
         instance_environment=_instance_environment(given.instance_mpi_local_args or [], instances),
         pin_cores=given.numa_aware and given.process_placement != "disabled" and mpi.pin_cores,
         needs_ipus=not given.offline_mode,
+        compat=bool(given.compat),
         stop_timeout=given.stop_timeout,
     )
 

@@ -31,6 +31,8 @@ class Job:
     folder: str = field(default_factory=os.getcwd)
     pin_cores: bool = True
     needs_ipus: bool = True
+    compat: bool = False
+    """Whether instances start as under ``tremula run``."""
     stop_timeout: int = 3
     id: str = field(default_factory=lambda: f"poprun-{uuid.uuid4().hex}")
 

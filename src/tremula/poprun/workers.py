@@ -12,6 +12,7 @@ import time
 
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, start_processes
 
+from tremula import compat
 from tremula.poprun import cores, descendants, instance, messages
 from tremula.poprun.job import Job
 
@@ -67,6 +68,10 @@ class Workers:
                 **job.instance_environment.get(str(number), {}),
                 **job.variables(host, number, address, port),
             }
+            if job.compat:
+                environments[local_index] |= compat.variables(
+                    {**os.environ, **environments[local_index]}
+                )
         # The supervisor reports what happens, once for the whole job.
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
         self._pipes = _Pipes(numbers)

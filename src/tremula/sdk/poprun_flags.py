@@ -53,6 +53,7 @@ _SEMANTIC = {
     "--executable-cache-path": "Sets TREMULA_CACHE_DIR.",
     "--offline-mode": "Starts the job even if the pool is too small for it.",
     "--print-topology": "",
+    "--compat": "Tremula's own: starts each instance as `tremula run` does.",
 }
 
 ENTRIES: tuple[Entry, ...] = (

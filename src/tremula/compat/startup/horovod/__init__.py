@@ -1,0 +1,1 @@
+"""Stands in for Horovod under ``tremula run``. It has only ``horovod.torch``."""

@@ -1,0 +1,194 @@
+"""``tremula run`` and ``poprun --compat``. Most programs here start without PyTorch."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.test_programs.support import TREMULA, run, write
+
+MAKEFILE = "build/ops.so: ops.cpp\n\t$(CXX) ops.cpp -shared {} -o build/ops.so\n"
+
+LOADER = """
+import ctypes, os, pathlib
+path = "ops/build/ops.so"
+print(os.path.exists(path), os.path.isfile(path), pathlib.Path(path).exists(), flush=True)
+assert pathlib.Path(path).is_file() == os.path.exists(path)
+library = ctypes.cdll.LoadLibrary(path)
+assert isinstance(ctypes.CDLL(pathlib.Path(path).absolute()), ctypes.CDLL) and repr(library)
+try:
+    library.launch
+except AttributeError as error:
+    print(error)
+"""
+
+
+def test_the_program_keeps_its_arguments_input_folder_and_status(tmp_path):
+    write(tmp_path / "app" / "neighbour.py", "NAME = 'neighbour'")
+    write(
+        tmp_path / "app" / "main.py",
+        """
+        import os, pickle, sys, neighbour
+        print(__name__, neighbour.NAME, sys.argv, input(), "torch" in sys.modules)
+        assert pickle.loads(pickle.dumps(os.path.exists))(sys.argv[0])
+        sys.exit(7)
+        """,
+    )
+    done = run(*TREMULA, "run", "app/main.py", "--help", "--", "$a 'b'", input="typed")
+    assert (done.returncode, done.stderr) == (7, "")
+    arguments = ["app/main.py", "--help", "--", "$a 'b'"]
+    assert done.stdout == f"__main__ neighbour {arguments} typed False\n"
+
+    write(tmp_path / "killed.py", "import os; os.kill(os.getpid(), 15)")
+    assert run(*TREMULA, "run", "-m", "killed").returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "COMMAND"),
+        (["walk"], "invalid choice"),
+        (["run"], "tremula run train.py"),
+        (["run", "python3", "train.py"], "no file 'python3'"),
+        (["run", "--fast", "train.py"], "--fast"),
+    ],
+)
+def test_a_wrong_command_line_is_refused(words, message):
+    done = run(*TREMULA, *words)
+    assert done.returncode == 2
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_library_that_would_link_to_poplar_is_skipped_with_one_notice(tmp_path):
+    write(tmp_path / "ops" / "Makefile", MAKEFILE.format("-lpopart"))
+    write(tmp_path / "load.py", LOADER)
+    done = run(*TREMULA, "run", "load.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("True True True\n")
+    assert "was skipped, so it has no function 'launch'" in done.stdout
+    assert done.stderr.count("tremula: skipped") == done.stderr.count("build/ops.so") == 1
+    assert not (tmp_path / "ops" / "build").exists()
+
+    plain = run(sys.executable, "load.py")
+    assert plain.stdout == "False False False\n" and "OSError" in plain.stderr
+
+
+@pytest.mark.parametrize("rules", [MAKEFILE.format("-lm"), "other_ops.so:\n\tc++ -lpoplar\n", ""])
+def test_other_missing_libraries_still_fail(tmp_path, rules):
+    write(tmp_path / "ops" / "Makefile", rules)
+    write(tmp_path / "load.py", LOADER)
+    done = run(*TREMULA, "run", "load.py")
+    assert done.stdout == "False False False\n"
+    assert "OSError" in done.stderr and "tremula:" not in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="links ELF files")
+def test_a_built_library_is_skipped_only_if_poplar_is_what_it_lacks(tmp_path):
+    def link(name, *libraries):
+        flags = ["-shared", "-fPIC", "-L.", "-Wl,--no-as-needed", *libraries]
+        subprocess.run(["cc", "answer.c", "-o", name, *flags], check=True)
+
+    write(tmp_path / "answer.c", "int answer(void) { return 42; }")
+    for name in ("popart", "other"):
+        link(f"lib{name}.so")
+        link(f"needs_{name}.so", f"-l{name}")
+        os.remove(f"lib{name}.so")
+    link("plain.so")
+    write(
+        tmp_path / "load.py",
+        """
+        import ctypes
+        print(ctypes.CDLL("./plain.so").answer())
+        ctypes.CDLL("./needs_popart.so")
+        ctypes.CDLL("./needs_other.so")
+        """,
+    )
+    done = run(*TREMULA, "run", "load.py")
+    assert done.stdout == "42\n"
+    assert "needs_popart.so, which needs Poplar" in done.stderr
+    assert "OSError: libother.so" in done.stderr
+
+
+def test_load_lib_builds_only_what_does_not_include_poplar(tmp_path):
+    package = tmp_path / "examples_utils"
+    write(package / "__init__.py", "from .load_lib_utils.load_lib_utils import load_lib")
+    write(
+        package / "load_lib_utils" / "load_lib_utils.py", "def load_lib(filepath): print(filepath)"
+    )
+    write(tmp_path / "pattern.cpp", "#include <popart/op.hpp>")
+    write(tmp_path / "decoder.cpp", "#include <vector>")
+    write(
+        tmp_path / "main.py",
+        """
+        from examples_utils import load_lib
+        for name in ("pattern.cpp", "decoder.cpp", "missing.cpp"):
+            load_lib(filepath=name)
+        """,
+    )
+    done = run(*TREMULA, "run", "main.py")
+    assert done.stdout.split() == ["decoder.cpp", "missing.cpp"]
+    assert "pattern.cpp, which needs Poplar" in done.stderr
+
+
+def test_shell_scripts_children_and_another_sitecustomize_all_work(tmp_path, monkeypatch):
+    write(tmp_path / "site" / "sitecustomize.py", "MARK = 'theirs'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    write(tmp_path / "ops" / "Makefile", MAKEFILE.format("-lpoplar"))
+    write(tmp_path / "load.py", LOADER)
+    write(
+        tmp_path / "parent.py",
+        """
+        import os, sitecustomize, subprocess, sys
+        print(sitecustomize.MARK, os.path.exists("ops/build/ops.so"), flush=True)
+        subprocess.run([sys.executable, "load.py"], check=True)
+        """,
+    )
+    write(tmp_path / "start.sh", '"$1" -m tremula.cli run parent.py')
+    done = run(*TREMULA, "run", "start.sh", sys.executable)
+    assert done.stdout.startswith("theirs True\nTrue True True\n"), done.stderr
+    assert done.stderr.count("tremula: skipped") == 1
+
+
+def test_checkpoints_may_hold_settings_but_still_no_functions(tmp_path):
+    write(tmp_path / "ops" / "Makefile", MAKEFILE.format("-lpopart"))
+    write(
+        tmp_path / "resume.py",
+        """
+        import argparse, os, pickle, torch, transformers
+
+        torch.ops.load_library("ops/build/ops.so")
+        config = transformers.BertConfig(hidden_size=24)
+        torch.save({"config": config, "args": argparse.Namespace(rate=0.5)}, "state.pt")
+        state = torch.load("state.pt")
+        print(state["config"].hidden_size, state["args"].rate)
+        torch.save(os.getcwd, "function.pt")
+        try:
+            torch.load("function.pt")
+        except pickle.UnpicklingError:
+            print("refused")
+        """,
+    )
+    done = run(*TREMULA, "run", "resume.py")
+    assert done.stdout == "24 0.5\nrefused\n", done.stderr
+
+
+def test_horovod_is_supplied_under_poprun_only_when_asked_for(tmp_path):
+    write(
+        tmp_path / "sum.py",
+        """
+        import horovod.torch as hvd
+        import torch
+        from horovod.torch import Sum
+
+        hvd.init()
+        print(hvd.rank(), hvd.allreduce(torch.tensor(hvd.rank() + 1), op=Sum).item())
+        """,
+    )
+    poprun = (sys.executable, "-m", "tremula.poprun", "--num-instances=2", "--tag-output=no")
+    done = run(*poprun, "--compat", sys.executable, "sum.py")
+    assert sorted(done.stdout.splitlines()) == ["0 3", "1 3"], done.stderr
+    assert "horovod.torch is supplied by popdist.horovod" in done.stderr
+    assert "No module named 'horovod'" in run(*poprun, sys.executable, "sum.py").stderr
