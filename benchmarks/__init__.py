@@ -1,0 +1,1 @@
+"""Tremula beside its peers, on the same work. Run ``python -m benchmarks --help``."""

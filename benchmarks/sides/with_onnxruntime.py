@@ -1,0 +1,25 @@
+"""ONNX Runtime, with all its graph optimisations."""
+
+from collections.abc import Callable
+
+import onnxruntime
+import torch
+
+from benchmarks.sides.onnx_files import model_and_inputs
+from benchmarks.sides.side import Side
+from benchmarks.workloads import Workload
+
+
+def prepare(workload: Workload, device: str) -> Callable[[], Side]:
+    model, inputs = model_and_inputs(workload)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    provider = f"{device.upper()}ExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        raise RuntimeError(f"This ONNX Runtime has no {provider}: install onnxruntime-gpu.")
+
+    def start() -> Side:
+        session = onnxruntime.InferenceSession(model, options, [provider])
+        return Side(lambda: session.run(None, inputs), lambda: session.run(None, inputs)[0].ravel())
+
+    return start
