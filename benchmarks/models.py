@@ -1,6 +1,7 @@
 """The models, in plain PyTorch. ``forward(x, labels)`` returns the loss."""
 
 import functools
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ class Classifier(nn.Module):
 
 def mlp(*widths: int) -> Classifier:
     layers: list[nn.Module] = []
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     return Classifier(nn.Sequential(*layers[:-1]))
 

@@ -135,7 +135,7 @@ class Staged(nn.Module):
         self.shared = nn.Parameter(torch.randn(width, width) / width)
         self.layers = nn.ModuleList(
             nn.Sequential(
-                nn.Linear(width, width + 1),
+                nn.Linear(width, width + 1, bias=not norm),  # Its gradient would be noise.
                 nn.BatchNorm1d(width + 1) if norm else nn.Identity(),
                 nn.Tanh(),
                 nn.Dropout(dropout),

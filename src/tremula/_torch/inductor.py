@@ -83,8 +83,3 @@ def compile_library(
     wrapper = sys.modules[graph.current_callable.__module__]
     library = Path(wrapper.inductor_entry.__self__.__file__)
     return library, list((graph.constants or {}).values())
-
-
-def cpu_features() -> str:
-    """What decides whether a library built on one machine runs on another."""
-    return repr(sorted(torch.cpu.get_capabilities().items()))
