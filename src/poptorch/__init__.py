@@ -3,9 +3,11 @@
 from poptorch import _impl as _impl
 from poptorch import enums, ops, optim, options, poptorch_core, profiling, testing
 from poptorch._blocks import module_repr
+from poptorch._blocks import print_module as print  # noqa: F401
 from poptorch._data import AsynchronousDataAccessor, DataLoader
 from poptorch._errors import Error, RecoverableError, UnrecoverableError
 from poptorch._errors import create_error as createPoptorchError
+from poptorch._errors import impossible as _impossible
 from poptorch._executor.devices import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch._executor.executor import PoplarExecutor
 from poptorch._executor.wrappers import inferenceModel, load, trainingModel
@@ -18,6 +20,10 @@ from poptorch.options import *  # noqa: F403
 
 __version__ = "3.4.0"
 """The release of the SDK whose API this is. Tremula's own is ``tremula.__version__``."""
+
+accessAttributes = _impossible("accessAttributes")
+getIpuTensorId = _impossible("getIpuTensorId")
+importPoptorchMetadataFromFile = _impossible("importPoptorchMetadataFromFile")
 
 __all__ = [
     "AsynchronousDataAccessor",

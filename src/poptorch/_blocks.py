@@ -213,3 +213,8 @@ def module_repr(m: torch.nn.Module) -> str:
     if inner or "\n" in body:
         body = "\n  " + body.replace("\n", "\n  ") + "\n"
     return f"{hooks}{m._get_name()}({body})"
+
+
+def print_module(m: object) -> None:
+    """``poptorch.print``: like ``print``, but a module shows where its blocks begin."""
+    print(module_repr(m) if isinstance(m, torch.nn.Module) else m)

@@ -1,9 +1,11 @@
 """The SDK's exception types, and the translation of the engine's errors into them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from tremula.errors import LossError, TremulaError, describe_source, user_source
+from tremula.sdk.poptorch_names import ENTRIES
 
 __all__ = [
     "ConfigFileError",
@@ -11,6 +13,7 @@ __all__ = [
     "RecoverableError",
     "UnrecoverableError",
     "create_error",
+    "impossible",
     "require",
     "sdk_errors",
     "translate",
@@ -60,6 +63,16 @@ def require(condition: object, message: str) -> None:
     """Raise where the SDK asserts. Unlike ``assert``, this survives ``python -O``."""
     if not condition:
         raise AssertionError(message)
+
+
+def impossible(name: str) -> Callable[..., NoReturn]:
+    """A function that raises, with the way round that the table of names gives."""
+    way_round = next(entry.note for entry in ENTRIES if entry.name == f"poptorch.{name}")
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise create_error(f"{name} needs Poplar and IPU hardware. {way_round}")
+
+    return refuse
 
 
 def translate(error: TremulaError) -> Error:

@@ -1,9 +1,11 @@
 """PopTorch's logger, and the SDK's names for its levels."""
 
+import contextlib
 import logging
 import os
 import sys
 import time
+from typing import TextIO
 
 __all__ = ["logger", "setLogLevel"]
 
@@ -22,15 +24,23 @@ _LEVELS = {
 _NUMBERED = {0: "TRACE", 1: "DEBUG", 2: "INFO", 3: "WARN", 4: "ERR", 6: "OFF"}
 
 
+def _destination() -> contextlib.AbstractContextManager[TextIO]:
+    name = os.environ.get("POPTORCH_LOG_DEST") or "stderr"
+    if name in ("stdout", "stderr"):
+        return contextlib.nullcontext(getattr(sys, name))
+    return open(name, "a", encoding="utf-8")
+
+
 class _Console(logging.Handler):
-    """Writes to whatever ``sys.stderr`` is at the time, so that redirection works."""
+    """Writes to ``POPTORCH_LOG_DEST``. Streams are looked up late, so redirection works."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             clock = time.strftime("%H:%M:%S", time.localtime(record.created))
             level = record.levelname.lower()
             prefix = f"[{clock}.{int(record.msecs):03}] [{record.name}] [{level}]"
-            print(prefix, self.format(record), file=sys.stderr, flush=True)
+            with _destination() as stream:
+                print(prefix, self.format(record), file=stream, flush=True)
         except Exception:
             self.handleError(record)
 

@@ -77,7 +77,7 @@ class Device:
     def attach(self, executable: Executable) -> None:
         if not self._simulated:
             timeout = self._timeout or (math.inf if _flag("POPTORCH_WAIT_FOR_IPU") else 0)
-            self._lease = pool.acquire(self._ipus, device_id=self._id, timeout=timeout)
+            self._lease = self._acquire(timeout)
             logger.debug("Acquired %d IPU(s): running on device Id %d.", self._ipus, self._lease.id)
         try:
             executable.attach(self._real_devices(executable.ipus))
@@ -86,6 +86,15 @@ class Device:
             raise
         self._executable = executable
         logger.debug("Attached to device %d", self._lease.id if self._lease else 0)
+
+    def _acquire(self, timeout: float) -> pool.Lease:
+        try:
+            return pool.acquire(self._ipus, device_id=self._id)
+        except pool.BusyError as busy:
+            if not timeout:
+                raise
+            logger.info("No IPU available, sleeping until one is. %s", busy.message)
+        return pool.acquire(self._ipus, device_id=self._id, timeout=timeout)
 
     def compile(self, executable: Executable) -> None:
         """Compile for the devices that the model has, or would have."""

@@ -11,7 +11,7 @@ import torch
 
 from poptorch import optim
 from poptorch._blocks import module_repr
-from poptorch._errors import create_error, require, sdk_errors, translate
+from poptorch._errors import create_error, impossible, require, sdk_errors, translate
 from poptorch._executor import archive, host_weights, timing
 from poptorch._executor import user_model as wrapping
 from poptorch._executor.anchors import Anchors
@@ -289,8 +289,7 @@ class PoplarExecutor(timing.Latencies):
             )
         return timedelta(seconds=self._compiled.seconds + self.summary().compile_seconds)
 
-    def cycleCount(self) -> int:
-        raise create_error("There are no IPU cycles to count. Use getComputeLatency() instead.")
+    cycleCount = impossible("PoplarExecutor.cycleCount")
 
     def _debugGetPopartIR(self) -> str:
         raise create_error("There is no PopART IR: Tremula compiles the model. See summary().")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch._errors import create_error
+from poptorch._errors import create_error, impossible
 from poptorch._ops import context
 from poptorch._options.base import require_type
 from tremula import ops
@@ -37,6 +37,9 @@ class CPU:
             layer_to_call.requires_grad_(False)
         self._layer_to_call = layer_to_call
         self._ID = ID
+
+    execute = impossible("CPU.execute")
+    registerPersistentData = impossible("CPU.registerPersistentData")
 
     def __call__(self, *inputs: Tensor) -> Any:
         function, compilation = self._layer_to_call, context.current()

@@ -1,10 +1,16 @@
 """Options from text: files of calls, and JSON. Both are parsed, and neither is executed."""
 
 import ast
+import codecs
+import contextlib
+import io
 import json
 import operator
 import os
+import re
+import tokenize
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -93,8 +99,19 @@ def _evaluate(node: ast.expr, names: dict[str, Any]) -> Any:
     )
 
 
+def _check_characters(command: str) -> None:
+    if "\N{REPLACEMENT CHARACTER}" not in command and "\0" not in command:
+        return
+    with contextlib.suppress(tokenize.TokenError):
+        for token in tokenize.generate_tokens(io.StringIO(command).readline):
+            if token.type == tokenize.COMMENT:
+                return _check_characters(command[: token.start[1]])
+    raise ValueError("this line is not UTF-8 text. Save the file as UTF-8")
+
+
 def _run(command: str, options: Any) -> None:
     names = _GLOBALS | {"options": options}
+    _check_characters(command)
     for statement in ast.parse(command).body:
         match statement:
             case ast.Expr(ast.Call() as call):
@@ -105,11 +122,17 @@ def _run(command: str, options: Any) -> None:
                 raise ValueError("this sets nothing. Write a call, such as deviceIterations(4)")
 
 
+def _read_lines(path: str | os.PathLike[str]) -> list[str]:
+    """UTF-8, or the UTF-16 that Windows marks as such. Comments may be in any encoding."""
+    data = Path(path).read_bytes()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+
+
 def load_file(options: Any, path: str | os.PathLike[str]) -> None:
     """Apply a file of calls, one to a line. A bad line leaves the options as they were."""
     options.checkIsFrozen()
-    with open(path, encoding="utf-8") as file:
-        lines = [(number, line.strip()) for number, line in enumerate(file, 1)]
+    lines = [(number, line.strip()) for number, line in enumerate(_read_lines(path), 1)]
     commands = [(number, f"options.{line}") for number, line in lines if line and line[0] != "#"]
     for target in (options.clone(), options):
         for position, (number, command) in enumerate(commands, 1):

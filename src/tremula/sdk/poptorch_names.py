@@ -16,6 +16,10 @@ def _hints(owner: str, names: str, note: str = "") -> list[Entry]:
     return _rows(Effect.HINT, owner, names, note)
 
 
+def _impossible(owner: str, names: str, way_round: str) -> list[Entry]:
+    return _rows(Effect.IMPOSSIBLE, owner, names, way_round)
+
+
 _FLOAT32_SUMS = "Products are always summed in float32."
 
 ENTRIES: tuple[Entry, ...] = (
@@ -29,6 +33,50 @@ ENTRIES: tuple[Entry, ...] = (
         isRunningOnIpu module_repr optim poptorch_core recomputationCheckpoint
         registerCustomArgParser removeBlocks setLogLevel trainingModel""",
     ),
+    *_semantic(
+        "",
+        """ctc_beam_search_decoder enums fps ipu_print_tensor logger nearest ops options print
+        profiling registerPostCompileHook registerPreCompileHook testing""",
+    ),
+    *_semantic("", "CPU", "Also works in training, where no gradient has to pass through it."),
+    *_semantic("", "cond", "Both branches are computed, and one is selected."),
+    *_semantic("", "for_loop", "Unrolled, up to 10,000 iterations."),
+    *_semantic("", "dynamic_slice dynamic_update", "A slice outside the tensor raises."),
+    *_semantic("", "custom_op", "Calls a registered or a shipped PyTorch function."),
+    *_semantic("", "registerCustomOp", "Tremula's own."),
+    *_semantic("", "load", "Reads Tremula's files, not the SDK's."),
+    *_semantic("testing", "allclose"),
+    *_semantic("profiling", "Channel"),
+    *_semantic("profiling.Channel", "instrument tracepoint", "Spans go to torch.profiler."),
+    *_hints(
+        "",
+        """Attribute MultiConv NameScope nop set_available_memory set_overlap_for_input
+        set_overlap_for_output""",
+    ),
+    *_hints(
+        "MultiConv",
+        """availableMemoryProportions cycleBackOff enableConvDithering partialsTypes
+        perConvReservedTiles planType""",
+    ),
+    *_impossible("", "accessAttributes", "A registered custom operator is passed its attributes."),
+    *_impossible("", "getIpuTensorId", "Tensors have no IPU ids. Use Python's id()."),
+    *_impossible("", "importPoptorchMetadataFromFile", "Use poptorch.load()."),
+    *_impossible("CPU", "execute registerPersistentData", "Call the CPU object itself."),
+    *_semantic("Block", "start useAutoId"),
+    *_semantic("Stage", "blocks ipu"),
+    *_semantic("Phase", "ipus stage"),
+    *_semantic("PipelinedExecution", "backendOptions stage"),
+    *_semantic("ShardedExecution", "backendOptions stage"),
+    *_semantic("ParallelPhasedExecution", "backendOptions phase stage"),
+    *_semantic("SerialPhasedExecution", "backendOptions phase stage"),
+    *_semantic("DataLoader", "combinedBatchSize options terminate"),
+    *_semantic("AsynchronousDataAccessor", "terminate"),
+    *_semantic("ICustomArgParser", "reconstruct yieldTensors"),
+    *_semantic("optim.VariableAttributes", "isConstant markAsConstant markAsVariable"),
+    *_semantic(
+        "optim.Optimizer", "get_state_dict has_state load_state_dict set_state_dict state_dict"
+    ),
+    *_semantic("optim.LAMB", "max_weight_norm step"),
     *_semantic("", "PipelinedExecution", "Recomputes only where asked to, not by default."),
     *_semantic("", "serializedMatMul", "keep_precision is a hint."),
     *_semantic("", "VariableRetrievalMode", "AllReplicas needs groups of one replica."),
@@ -57,7 +105,7 @@ ENTRIES: tuple[Entry, ...] = (
     *_hints("Options", "enableStableNorm", "The stable form is always used."),
     *_hints("Options", "enableProfiling", "Warns that no PopVision profile is written."),
     *_hints("Options", "logCycleCount", "There are no IPU cycles to count."),
-    Entry("poptorch.Options.anchorTensor", Effect.IMPOSSIBLE, "Return the tensor from forward()."),
+    *_semantic("Options", "anchorTensor", "Activations are named after their modules."),
     *_semantic(
         "Options.Training",
         """accumulationAndReplicationReductionType gradientAccumulation
@@ -103,5 +151,16 @@ ENTRIES: tuple[Entry, ...] = (
     ),
     *_semantic("PoplarExecutor", "rng_state", "Two numbers: the seed, and a position."),
     *_semantic("PoplarExecutor", "summary", "Tremula's own."),
-    Entry("poptorch.PoplarExecutor.cycleCount", Effect.IMPOSSIBLE, "Time the call instead."),
+    *_semantic("PoplarExecutor", "compilationTime getAnchoredTensor getTensorNames"),
+    *_semantic(
+        "PoplarExecutor",
+        "compileAndExport loadExecutable save",
+        "The file describes the model. Compiled code stays in the cache.",
+    ),
+    *_semantic(
+        "PoplarExecutor",
+        "getComputeLatency getHostIpuLatency getIpuHostLatency getLatency getPerfCounters",
+        "The micro-batches of one call share their times.",
+    ),
+    *_impossible("PoplarExecutor", "cycleCount", "Use getComputeLatency() instead."),
 )
