@@ -1,0 +1,1 @@
+"""What was compiled, and where time and memory went."""
