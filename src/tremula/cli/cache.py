@@ -1,0 +1,49 @@
+"""``tremula cache``: shows or clears the cache of compiled code."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tremula.backends import cache
+from tremula.cli._table import columns
+from tremula.errors import TremulaError
+
+
+def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
+    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    parser.add_argument(
+        "--folder", type=Path, help="another cache, such as one given to enableExecutableCaching"
+    )
+    given = parser.parse_intermixed_args(words)
+    if given.folder and not given.folder.is_dir():
+        raise TremulaError(f"There is no folder {str(given.folder)!r}.")
+    chosen = cache.Cache(given.folder or chosen_folder())
+    before = chosen.usage()
+    if given.action == "show":
+        rows = [
+            ("folder", before.directory),
+            ("entries", before.entries),
+            ("size", _megabytes(before.size)),
+            ("limit", f"{_megabytes(before.limit)} (TREMULA_CACHE_LIMIT_MB)"),
+        ]
+        print(columns(rows))
+        return 0
+    chosen.trim(0)
+    after = chosen.usage()
+    print(f"Freed {_megabytes(max(0, before.size - after.size))} in {after.directory}.")
+    if after.size:
+        print(
+            f"{_megabytes(after.size)} stay: in use by a running program, or not yours to remove."
+        )
+    return int(after.size > 0)
+
+
+def chosen_folder() -> Path:
+    """Where a PopTorch program that starts in this environment keeps its compiled code."""
+    folder = os.environ.get("POPTORCH_CACHE_DIR")
+    return Path(folder).absolute() if folder else cache.default_folder()
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 2**20:.1f} MB"
