@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch._C import _functorch
 
 from tremula._torch.tracing import Tracer
 from tremula.graph import Graph, Key, call
+
+PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
+"""What ``pack_padded_sequence`` and ``pad_packed_sequence`` call."""
 
 
 def functionalize(graph: Graph) -> Graph:
@@ -61,6 +65,23 @@ def decomposition(op: Any) -> Callable[..., Any]:
     return decomposition_table[op]  # type: ignore[index]
 
 
+def ctc_kernels(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    zero_infinity: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each sequence's CTC loss, and its gradient."""
+    operands = (log_probs, targets, input_lengths.tolist(), target_lengths.tolist())
+    losses, table = torch.ops.aten._ctc_loss.default(*operands, blank, zero_infinity)
+    gradient = torch.ops.aten._ctc_loss_backward.default(
+        torch.ones_like(losses), *operands, losses, table, blank, zero_infinity
+    )
+    return losses, gradient.contiguous()
+
+
 def bind_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator's arguments by name, with defaults."""
     return {
@@ -76,6 +97,10 @@ def bind_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
 def is_custom_function(grad_fn: object) -> bool:
     """Whether an autograd node belongs to a ``torch.autograd.Function``."""
     return isinstance(grad_fn, torch.autograd.function.BackwardCFunction)
+
+
+def is_reentrant_checkpoint(grad_fn: Any) -> bool:
+    return grad_fn._forward_cls is torch.utils.checkpoint.CheckpointFunction
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:

@@ -6,6 +6,7 @@ as they are first needed, and to retrace cheaply, since every transform is a ret
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -45,11 +46,21 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def version(tensor: Tensor) -> int:
+    """Rises whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Suspend tracing, so that operators compute."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
 
 
 def mutated_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -102,7 +113,7 @@ class Tracer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Saves importing Dynamo, which takes seconds.
+        return False  # Dynamo never sees a trace, and hiding from it costs time on each call.
 
     @contextlib.contextmanager
     def active(self, gradients: bool = True) -> Iterator[None]:

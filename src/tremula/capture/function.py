@@ -39,7 +39,7 @@ def capture(
         replicas: How many there are, over all processes.
         retype: The type in which the function sees a tensor of each type.
     """
-    recorder = Recorder(replicas)
+    recorder = Recorder(replicas, training=training)
     state_specs = {
         name: Spec(_replica_shape(name, tensor, groups.get(name), replicas), retype(tensor.dtype))
         for name, tensor in state.items()
@@ -57,7 +57,13 @@ def capture(
         for name, tensor_hooks in hooks.items():
             for hook in reversed(tensor_hooks):
                 recorder.add_hook(fake_state[name], hook)
-        results = list(function(dict(fake_state), list(fake_inputs)))
+        try:
+            results = list(function(dict(fake_state), list(fake_inputs)))
+        except TypeError as error:  # PyTorch lists the arguments' types. Name the user's own.
+            error.args = tuple(
+                a.replace("FakeTensor", "Tensor") if isinstance(a, str) else a for a in error.args
+            )
+            raise
     gradient_outputs = {
         index: recorder.watched[id(result)][1]
         for index, result in enumerate(results)
@@ -102,10 +108,11 @@ class _Undispatched(TorchFunctionMode):
         if function is Tensor.register_hook and is_fake(args[0]):
             self._recorder.add_hook(*args)
         elif function in (Tensor.numpy, Tensor.__array__):
-            if is_fake(args[0]):
+            if not self._recorder.known.holds(args[0]):
                 raise CaptureError(READS_VALUE, user_source())
             with real_tensors():
-                return function(*args, **(kwargs or {}))
+                real = self._recorder.known.value(args[0]) if is_fake(args[0]) else args[0]
+                return function(real, *args[1:], **(kwargs or {}))
         elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
             if Spec.of(args[0]).shape != args[1].shape:
                 raise CaptureError(

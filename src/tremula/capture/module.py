@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tremula._torch.modules import NORMALISATIONS, state_tables
 from tremula._torch.tracing import is_fake
+from tremula.capture.backward_hooks import recording_backward_hooks
 from tremula.capture.function import capture
 from tremula.capture.habits import ipu_habits
 from tremula.errors import CaptureError, user_source
 from tremula.graph import tensors_in
 from tremula.plan import Grouping
 from tremula.program import Program
-
-_NORMALISATIONS = nn.modules.batchnorm._NormBase
 
 
 def capture_module(
@@ -44,7 +44,11 @@ def capture_module(
             )
 
     def function(fakes: dict[str, Tensor], fake_inputs: list[Tensor]) -> Sequence[Tensor]:
-        with _substituted(module, {key: fakes[name] for key, name in names.items()}), ipu_habits():
+        with (
+            _substituted(module, {key: fakes[name] for key, name in names.items()}),
+            recording_backward_hooks(module) if training else contextlib.nullcontext(),
+            ipu_habits(training),
+        ):
             return call(fake_inputs)
 
     program = capture(
@@ -60,7 +64,7 @@ def capture_module(
     statistics = frozenset(
         names[id(buffer)]
         for layer in module.modules()
-        if isinstance(layer, _NORMALISATIONS)
+        if isinstance(layer, NORMALISATIONS)
         for buffer in layer.buffers(recurse=False)
     )
     return replace(program, statistics=statistics & set(program.written))
@@ -72,7 +76,7 @@ def _substituted(module: nn.Module, fakes: Mapping[int, Tensor]) -> Iterator[Non
     tables: list[tuple[str, str, dict[str, Any], dict[str, Any]]] = [
         (kind, f"{path}." if path else "", table, dict(table))
         for path, layer in module.named_modules()
-        for kind, table in (("Buffer", layer._buffers), ("Parameter", layer._parameters))
+        for kind, table in state_tables(layer).items()
     ]
     attributes = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
     try:

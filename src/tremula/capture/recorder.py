@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula._torch.functional import functionalize, is_custom_function
+from tremula._torch.functional import functionalize, is_custom_function, is_reentrant_checkpoint
+from tremula._torch.modules import reads_value_needlessly
 from tremula._torch.tracing import (
     DATA_DEPENDENT,
     UNSUPPORTED,
@@ -18,9 +19,10 @@ from tremula._torch.tracing import (
     real_tensors,
     storage_id,
 )
+from tremula.capture.known import Known
 from tremula.capture.operators import REPLACEMENTS, harmonize
 from tremula.errors import CaptureError, user_source
-from tremula.graph import Graph, Key, Spec, call, tensors_in, value
+from tremula.graph import Graph, Key, Spec, tensors_in
 from tremula.ops import primitives
 from tremula.program import Note
 
@@ -41,18 +43,20 @@ class Recorder(Tracer):
     code, a ``with_gradient`` node.
     """
 
-    def __init__(self, replicas: int, parent: "Recorder | None" = None) -> None:
+    def __init__(
+        self, replicas: int, parent: "Recorder | None" = None, training: bool = True
+    ) -> None:
         super().__init__(parent=parent)
         self.note: Note = Note()
         self.replicas = replicas
+        self.training = training
+        self.known = Known(self)
         self.gradient_rules: list[Graph] = []
         self.watched: dict[int, tuple[Tensor, int]] = {}
         """By id: each stand-in for a gradient, and the number of its ``watch`` node."""
         self._parameters: set[int] = set()
         self._owners: dict[int, Tensor] = {}  # The first tensor seen in each storage.
         self._carrying: set[int] = set()  # Storages whose values a gradient may flow through.
-        self._known: set[int] = set()  # Storages whose values follow from constants alone.
-        self._known_nodes: list[fx.Node] = []
         self._overwritten: dict[tuple[Any, int], Tensor] = {}
         self._resolved: set[Any] = set()
 
@@ -66,18 +70,17 @@ class Recorder(Tracer):
 
     def constant(self, tensor: Tensor) -> Tensor:
         fake = super().constant(tensor)
-        self._known.add(storage_id(fake))
+        self.known.add([fake])
         return fake
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source = self.note.source or user_source()
         try:
-            if op is aten._local_scalar_dense.default and self._is_known(args[0]):
-                return self._evaluate(args[0])
             with self.noting(replace(self.note, source=source)):
                 return self._with_autograd(op, args, kwargs)
         except DATA_DEPENDENT:
-            raise CaptureError(_data_dependence(op), source) from None
+            with self.noting(replace(self.note, source=source)):
+                return self._with_known_values(op, args, kwargs)
         except RuntimeError as error:
             # From ATen, anything else means bad operands, and eager PyTorch would say the same.
             if op.namespace == "aten" and not isinstance(error, UNSUPPORTED):
@@ -88,19 +91,38 @@ class Recorder(Tracer):
                 source,
             ) from error
 
+    def _with_known_values(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An operator whose result's shape, or a Python value, comes from its operands' data."""
+        if self.known.holds((args, kwargs)) and not mutated_arguments(op, args, kwargs):
+            args, kwargs = map_tensors(self.known.value, (args, kwargs))
+            with real_tensors():
+                result = op(*args, **kwargs)
+            return map_tensors(lambda tensor: self.record(aten.clone.default, tensor), result)
+        if op is aten.index.Tensor and self.known.holds(list(filter(_is_mask, args[1]))):
+            indices = []
+            for index in args[1]:
+                with real_tensors():
+                    indices += self.known.value(index).nonzero().T if _is_mask(index) else [index]
+            return self._with_autograd(op, (args[0], indices), kwargs)
+        if op is aten._local_scalar_dense.default and reads_value_needlessly():
+            return False
+        raise CaptureError(_data_dependence(op), self.note.source) from None
+
     def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         known = (
             torch.Tag.nondeterministic_seeded not in op.tags
             and op.namespace != "tremula"
-            and all(map(self._is_known, tensors_in((args, kwargs))))
+            and self.known.holds((args, kwargs))
         )
         last = next(iter(reversed(self.graph.nodes)), None)
         result = super().record(op, *args, **kwargs)
-        for tensor in tensors_in((result, mutated_arguments(op, args, kwargs))):
+        written = list(tensors_in((result, mutated_arguments(op, args, kwargs))))
+        for tensor in written:
             self._owners.setdefault(storage_id(tensor), tensor)
-            (self._known.add if known else self._known.discard)(storage_id(tensor))
         if known:
-            self._known_nodes += _nodes_after(self.graph, last)
+            self.known.add(written, _nodes_after(self.graph, last))
+        else:
+            self.known.discard(written)
         return result
 
     def _with_autograd(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -171,22 +193,17 @@ class Recorder(Tracer):
         new = self.record(aten.add.Tensor, self.record(aten.detach.default, owner), zero)
         self.record(aten.copy_.default, owner, new)
 
-    def _is_known(self, tensor: Tensor) -> bool:
-        return not is_fake(tensor) or storage_id(tensor) in self._known
-
-    def _evaluate(self, tensor: Tensor) -> Any:
-        """The number in a tensor that was computed from constants."""
-        result = {Key("output"): self.node(tensor)}
-        inputs = {key: self.node(self.inputs[key]) for key in self.constants}
-        graph = Graph(tuple(self._known_nodes), inputs, result, self.constants)
-        with real_tensors():
-            return graph.run(self.constants.__getitem__, call)[Key("output")].item()
-
     def resolve(self, tensor: Tensor) -> None:
         """If ``tensor`` came from a custom autograd Function, record its backward method."""
         function: Any = tensor.grad_fn if is_fake(tensor) and tensor.requires_grad else None
-        if not is_custom_function(function) or function in self._resolved:
+        if not is_custom_function(function) or function in self._resolved or not self.training:
             return
+        if is_reentrant_checkpoint(function):
+            raise CaptureError(
+                "The reentrant torch.utils.checkpoint hides its weights from the backward pass of "
+                "a compiled model. Pass use_reentrant=False.",
+                user_source(),
+            )
         self._resolved.add(function)
         outputs = {t.output_nr: t for t in self.tensors() if t.grad_fn is function}
         wanted = [index for index, needed in enumerate(function.needs_input_grad) if needed]
@@ -206,7 +223,7 @@ class Recorder(Tracer):
             return [results[index] for index in wanted]
 
         values = list(outputs.values())
-        for old, new in zip(values, self._with_gradient(values, inputs, backward), strict=True):
+        for old, new in zip(values, self.with_gradient(values, inputs, backward), strict=True):
             self.bind(old, self.node(new))
             self._carrying.add(storage_id(old))
 
@@ -224,18 +241,21 @@ class Recorder(Tracer):
             result = hook(gradient)
             return [gradient if result is None else result]
 
-        self._intercept(tensor, lambda: self._with_gradient([tensor], [tensor], backward)[0])
+        if self.training:
+            self.resolve(tensor)
+            self.intercept([tensor], lambda: self.with_gradient([tensor], [tensor], backward))
 
     def watch(self, tensor: Tensor) -> Tensor:
         number = len(self.watched)
-        self._intercept(tensor, lambda: self._record_directly(primitives.watch, tensor, number))
+        self.intercept([tensor], lambda: [self._record_directly(primitives.watch, tensor, number)])
         stand_in = torch.zeros_like(tensor)
         self.watched[id(stand_in)] = (stand_in, number)
         return stand_in
 
-    def _with_gradient(
+    def with_gradient(
         self, values: list[Tensor], inputs: list[Tensor], backward: Backward
     ) -> list[Tensor]:
+        """``values``, whose gradients ``backward`` turns into those of ``inputs``."""
         rule = Recorder(self.replicas, parent=self)
         with rule.active(gradients=False):
             gradients = [rule.input(Key("gradient", i), Spec.of(t)) for i, t in enumerate(values)]
@@ -255,27 +275,28 @@ class Recorder(Tracer):
         with self.below_dispatcher():
             return self.record(op.default, *args)
 
-    def _intercept(self, tensor: Tensor, build: Callable[[], Tensor]) -> None:
-        """Replace ``tensor`` by ``build()``, in the uses that it already has too."""
-        old = self.node(tensor)
-        users, last = list(old.users), next(iter(reversed(self.graph.nodes)))
-        new = self.node(build())
+    def intercept(self, tensors: list[Tensor], build: Callable[[], Sequence[Tensor]]) -> None:
+        """Replace ``tensors`` by ``build()``, in the uses that they already have too."""
+        old = [self.node(tensor) for tensor in tensors]
+        uses = [list(node.users) for node in old]
+        last = next(iter(reversed(self.graph.nodes)))
+        new = [self.node(tensor) for tensor in build()]
         added = _nodes_after(self.graph, last)
-        if users:
-            if any(n not in added and n is not old for a in added for n in a.all_input_nodes):
+        if first := min((user for users in uses for user in users), default=None):
+            if any(n not in added and not n < first for a in added for n in a.all_input_nodes):
                 raise CaptureError(
                     "A gradient hook that reads other tensors must be registered before its "
                     "tensor is used. Call register_hook() straight after computing the tensor.",
                     user_source(),
                 )
-            first = min(users)
             for node in added:
                 node.meta["note"] = replace(first.meta["note"], loss=False)
                 first.prepend(node)
+        for tensor, before, after, users in zip(tensors, old, new, uses, strict=True):
             for user in users:
-                user.replace_input_with(old, new)
-        self.bind(tensor, new)
-        self._known.discard(storage_id(value(old)))
+                user.replace_input_with(before, after)
+            self.bind(tensor, after)
+        self.known.discard(tensors)
 
 
 def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
@@ -286,6 +307,10 @@ def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
             break
         nodes.append(node)
     return nodes[::-1]
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 def _zeros(metadata: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tremula._torch.tracing import current_tracer
+from tremula._torch.tracing import current_tracer, real_tensors
 from tremula.capture.recorder import Recorder
 from tremula.errors import CaptureError, user_source
 from tremula.program import Block
@@ -26,6 +26,21 @@ def replica_count() -> int | None:
     """The number of replicas, over all processes; None outside capture."""
     recorder = _recorder()
     return None if recorder is None else recorder.replicas
+
+
+def is_known(tensor: Tensor) -> bool:
+    """Whether a tensor's value follows from constants alone."""
+    recorder = _recorder()
+    return recorder is None or recorder.known.holds(tensor)
+
+
+def known_value(tensor: Tensor) -> Any:
+    """``tensor.tolist()``, or None if that is known only at run time."""
+    recorder = _recorder()
+    if recorder is not None and not recorder.known.holds(tensor):
+        return None
+    with real_tensors():
+        return (tensor if recorder is None else recorder.known.value(tensor)).tolist()
 
 
 def set_block(block: Block | None) -> None:

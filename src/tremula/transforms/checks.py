@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import retrace
+from tremula.capture.ctc import CTC_LOSS
 from tremula.graph import Graph, Key, ancestors, call, is_view, tensors_in, value
 from tremula.program import RANDOM, Program, note
 
@@ -75,6 +76,19 @@ def _labels(name: str, scores: str, axis: int) -> Rule:
         return {name: checker.within(a[name], 0, classes, message, a.get("ignore_index"))}
 
     return rule
+
+
+def _ctc(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
+    (steps, _, classes), longest = a["log_probs"].shape, a["targets"].shape[1]
+    replaced = {
+        name: checker.within(
+            a[name], 0, most + 1, f"The CTC loss's {name} must be from 0 to {most}, not {{value}}."
+        )
+        for name, most in (("input_lengths", steps), ("target_lengths", longest))
+    }
+    used = torch.arange(longest) < replaced["target_lengths"][:, None]
+    message = f"Label {{value}} is out of range: the model has {classes} classes, numbered from 0."
+    return replaced | {"targets": checker.within(a["targets"] * used, 0, classes, message)}
 
 
 def _embedding(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +156,7 @@ _RULES: dict[Any, Rule] = {
         (aten.nll_loss_forward, aten.nll_loss2d_forward, aten.multi_margin_loss),
         _labels("target", "self", 1),
     ),
-    aten._ctc_loss: _labels("targets", "log_probs", -1),
+    CTC_LOSS: _ctc,
     **dict.fromkeys(
         (aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only), _embedding
     ),
