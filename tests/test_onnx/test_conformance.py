@@ -29,7 +29,7 @@ FAILURES = {
     ),
     "expects log-probabilities too small to survive adding 1": (
         AssertionError,
-        "logsoftmax_small_log_probability_float[36]* sce_small_loss_float[36]*",
+        "logsoftmax_small_log_probability_float[36]*[01d8] sce_small_loss_float[36]*",
     ),
     "rounds differently": (
         AssertionError,

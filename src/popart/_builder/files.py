@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +14,7 @@ from google.protobuf.message import EncodeError
 from onnx import numpy_helper
 
 from popart._errors import popart_exception, translated
+from tremula import files
 from tremula.onnx._loading import Place, load_with_places
 
 PathLike = str | os.PathLike[str]
@@ -36,21 +35,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A stream whose contents take the file's place, unless the block raises."""
     if not path.parent.is_dir():
         raise popart_exception(f"Saving to file {path}, but its parent directory does not exist")
-    if path.exists() and not path.is_file():
-        raise popart_exception(f"Cannot write {path}: it is not a regular file.")
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as stream:
+        with files.replacing(path) as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
     except OSError as error:
         raise popart_exception(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _write_tensors(

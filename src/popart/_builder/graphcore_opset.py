@@ -175,6 +175,7 @@ METHODS: dict[str, Method] = {
         inputs=2,
         outputs=3,
     ),
+    "_ctcloss": _CTC,
     "ctcloss": replace(_CTC, returns_first=True),
     "depthtospace": _op(
         "DepthToSpace", Parameter("blocksize", INT), Parameter("mode", STRING, "DCR")
@@ -267,7 +268,10 @@ METHODS: dict[str, Method] = {
         ],
     ),
     "reducemedian": _op(
-        "ReduceMedian", Parameter("axes", INTS, None), Parameter("keepdims", INT, 1), outputs=2
+        "ReduceMedian",
+        Parameter("axes", INTS, None, keeps_empty=True),
+        Parameter("keepdims", INT, 1),
+        outputs=2,
     ),
     "replicatedallreduce": _op("ReplicatedAllReduce", *_COLLECTIVE),
     "replicatedreducescatter": _op("ReplicatedReduceScatter", *_COLLECTIVE),

@@ -107,6 +107,8 @@ class Parameter:
     attribute: str | None = None
     """The attribute's name, where that is not the parameter's."""
     keyword_only: bool = False
+    keeps_empty: bool = False
+    """An empty list is a setting of its own, and not the default."""
 
     def __str__(self) -> str:
         default = "" if self.default is REQUIRED else f" = {self.default!r}"
@@ -180,7 +182,7 @@ class Method:
             helper.make_attribute(item.attribute or item.name, value, attr_type=item.kind.stored)
             for item in self.parameters
             if item.kind.stored and (value := values[item.name]) is not None
-            if value != [] or item.default is REQUIRED
+            if value != [] or item.default is REQUIRED or item.keeps_empty
         ]
         inputs, name = values.get(ARGS.name, []), values[DEBUG.name]
         names = graph.add_node(
@@ -201,7 +203,7 @@ class Opset:
         self.version = version
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_"):
+        if name.startswith("__") or "_methods" not in vars(self):
             raise AttributeError(name)
         if name not in self._methods:
             raise AttributeError(f"'{self}' has no operator '{name}'. dir() lists its operators.")

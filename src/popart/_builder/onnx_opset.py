@@ -56,7 +56,8 @@ def _parameter(op_type: str, attribute: Any) -> Parameter:
     if name == "activations":  # The schema's default has an entry for each of two directions.
         default = None
     # The SDK leaves auto_pad out, so it must not shift the other arguments.
-    return Parameter(name, kind, default, keyword_only=name == "auto_pad")
+    reduces = op_type.startswith("Reduce")
+    return Parameter(name, kind, default, keyword_only=name == "auto_pad", keeps_empty=reduces)
 
 
 def _method(schema: Any, version: int) -> Method:

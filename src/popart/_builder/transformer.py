@@ -11,12 +11,13 @@ from popart._builder.files import PathLike, StoredModel
 from popart._builder.graph import Graph
 from popart._builder.methods import STRINGS
 from popart._errors import popart_exception, translated
+from popart._tensor_info import from_onnx_type
 from tremula.onnx import from_proto, to_numpy
 from tremula.onnx._loading import tensors_of
 from tremula.onnx._schemas import domain_of, opsets_of
 from tremula.onnx._structure import all_nodes, needed, ordered, reads, subgraphs
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "data_type", "outDataType")
+_TYPE_ATTRIBUTES = ("to", "dtype", "outDataType")
 _FLOAT_BY_DEFAULT = ("RandomNormal", "RandomUniform")
 # Inputs that ONNX wants in float32 whatever the type of the data.
 _SCALES = {"Resize": slice(1, 3), "Upsample": slice(1, 2)}
@@ -91,6 +92,8 @@ class GraphTransformer:
             for attribute in node.attribute:
                 if attribute.name in _TYPE_ATTRIBUTES and attribute.i == old:
                     attribute.i = new
+                if attribute.name == "data_type" and attribute.i == from_onnx_type(old):
+                    attribute.i = from_onnx_type(new)  # Init holds the SDK's own numbers.
             if old == TensorProto.FLOAT:
                 if node.op_type in _FLOAT_BY_DEFAULT and "dtype" not in given:
                     node.attribute.append(helper.make_attribute("dtype", new))

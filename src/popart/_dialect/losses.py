@@ -1,13 +1,15 @@
 """The loss operators of ``ai.graphcore``."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from popart._dialect.table import macro, refusal, row, spelled
-from tremula.onnx import Lowering, Node, Value
+from tremula.capture.ctc import CTC_LOSS, ctc_loss
+from tremula.onnx import Lowering, Node, Value, torch_dtype
 from tremula.onnx._operators.common import as_type, widened
 from tremula.onnx._types import type_name
 
@@ -104,3 +106,19 @@ def negative_log_likelihood(lowering: Lowering, node: Node, scores: Value, label
     if logits := _logits_of(lowering, node, scores):  # Its gradient survives a probability of 0.
         return lowering.emit(_of_logits, node, logits, labels)
     return lowering.emit(_of_probabilities, node, scores, labels)
+
+
+@row("Ctc")
+def connectionist(node: Node, scores: Tensor, labels: Tensor, *lengths: Tensor) -> Any:
+    """The loss, and the SDK's second output: each sequence's gradient of its own loss."""
+    if scores.dim() != 3 or labels.dim() != 2 or not scores.is_floating_point():
+        raise ValueError("it takes log-probabilities [time, batch, classes] and [batch, length]")
+    dtype = torch_dtype(node["outDataType"]) if node.get("outDataType") else scores.dtype
+    if not dtype.is_floating_point:
+        raise ValueError(f"outDataType must be a floating-point type, not {dtype}")
+    steps, counts = (node.guarded(item.long(), 0) for item in lengths)
+    operands = labels.long(), steps, counts, node.get("blank", 0)
+    zero, reduction = bool(node.get("zeroInfinity")), node.get("reduction", "Mean").lower()
+    loss = ctc_loss(widened(scores), *operands, reduction, zero)
+    gradient = CTC_LOSS(widened(scores).detach(), *operands, zero)[1]
+    return as_type(loss, dtype), as_type(gradient, dtype)

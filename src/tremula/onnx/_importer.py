@@ -19,7 +19,8 @@ from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import ModelError
 from tremula.onnx._inputs import bind_inputs
 from tremula.onnx._lowering import Lowering, Step, blaming, constant_of
-from tremula.onnx._node import Value
+from tremula.onnx._node import Node, Value
+from tremula.onnx._operators.elementwise import where
 from tremula.onnx._rewrites import live_steps, rewrite
 from tremula.onnx._structure import describe, initializers, ordered
 from tremula.ops import mark_loss
@@ -152,6 +153,21 @@ def check_model(model: onnx.ModelProto, dialect: Dialect | None = None) -> None:
             raise ModelError(f"{describe(node)} makes {name!r}, which is an input or initializer.")
 
 
+def _after_effects(lowering: Lowering, roots: Sequence[Value]) -> Value:
+    """The first root, made to depend on the effects that no root needs, so that they run."""
+    result, live = roots[0], set(live_steps(lowering.steps, roots))
+    for step in list(lowering.steps):
+        kind = step.node.proto.domain, step.node.op_type
+        if kind in lowering.dialect.effects and step not in live:
+            last = max(step, lowering.producer(result) or step, key=lowering.steps.index)
+            result = lowering.emit(_depend, last.node, result, step.outputs[0], folds=False)
+    return result
+
+
+def _depend(node: Node, x: Tensor, other: Tensor) -> Tensor:
+    return where(node, (other.detach().float() == 0).any(), x, x)
+
+
 def lower(
     model: onnx.ModelProto,
     inputs: Mapping[str, Any] | None = None,
@@ -198,9 +214,11 @@ def lower(
         values = lowering.nodes(graph.node, [*outputs, *keep])
         named = {name: lowering.read(name) for name in (*variables, *initial, *outputs, *keep)}
         roots = flatten(values)
-        for step in lowering.steps:
-            if (step.node.proto.domain, step.node.op_type) in dialect.effects:
-                roots += step.outputs
+        if values and isinstance(values[0], Value):
+            values[0] = _after_effects(lowering, roots)
+            if not outputs:
+                named[next(iter(keep))] = values[0]
+        roots += flatten(values)
         steps = rewrite(live_steps(lowering.steps, roots), roots)
     return Graph(variables, values[: len(outputs)], initial, named, steps, dialect, training)
 

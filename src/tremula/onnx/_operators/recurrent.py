@@ -63,7 +63,7 @@ def _unroll(
         raise ValueError(f"it is unrolled, and would pass the limit of {MAX_TRIPS:,} steps")
     hidden = recurrences.shape[2]
     if node.get("hidden_size", hidden) != hidden:
-        raise ValueError(f"hidden_size is {node['hidden_size']}, but the weights are for {hidden}")
+        raise ValueError(f"hidden_size {node['hidden_size']} does not match the weights' {hidden}")
     known = node.known(4)
     if known is not None and all(length == len(x) for length in known):
         lengths = None
@@ -78,6 +78,8 @@ def _unroll(
     results = []
     for index, backwards in enumerate(node.choice("direction", directions)):
         input_bias, hidden_bias = (None, None) if biases is None else biases[index].chunk(2)
+        if biases is not None and node.op_type != "GRU":  # Added once, and not at each step.
+            input_bias, hidden_bias = torch.add(*biases[index].chunk(2)), None
         own = activations[index * len(defaults) : (index + 1) * len(defaults)]
         cell = make_cell(index, recurrences[index], hidden_bias, *own)
         state = [

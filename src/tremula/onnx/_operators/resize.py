@@ -42,7 +42,7 @@ def _positions(node: Node, axis: _Axis) -> np.ndarray:
     fractions = pixels / (axis.new - 1) if axis.new > 1 else pixels + 0.5
     region = (axis.end - axis.start) * fractions + axis.start
     options = {
-        "asymmetric": pixels / axis.scale,
+        "asymmetric": pixels.astype(np.float32) / np.float32(axis.scale),  # 3 / 0.3 must give 10.
         "align_corners": pixels * last / max(axis.new - 1, 1),
         "half_pixel": centred,
         "half_pixel_symmetric": centred + axis.old / 2 * (1 - axis.new / exact),
