@@ -12,18 +12,19 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
     """A stream whose contents take the file's place in one step, unless the block raises.
 
-    The file keeps its permissions, and a symbolic link to it stays a link. A writer that is
-    killed leaves a hidden draft, which the next writer of the same file removes.
+    A new file gets ``mode``, less the umask. An old one keeps its permissions, and a symbolic
+    link to it stays a link. A writer that is killed leaves a hidden draft, which the next
+    writer of the same file removes.
     """
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"{path} is not a regular file")
     prefix = f".{zlib.crc32(os.fsencode(target.name)):08x}"
     _remove_abandoned(target.parent, prefix)
-    draft, stream = _new_draft(target.parent, prefix)
+    draft, stream = _new_draft(target.parent, prefix, mode)
     try:
         with stream:
             with contextlib.suppress(OSError):  # There is no old file, or the disk has no modes.
@@ -42,11 +43,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def _new_draft(folder: Path, prefix: str) -> tuple[Path, BinaryIO]:
+def _new_draft(folder: Path, prefix: str, mode: int) -> tuple[Path, BinaryIO]:
     """A draft is locked for as long as its writer lives."""
     while True:
         draft = folder / f"{prefix}-{secrets.token_hex(8)}.partial"
-        stream = draft.open("xb")
+        stream = os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
         with contextlib.suppress(OSError):  # Where there are no locks, no draft is removed.
             fcntl.flock(stream, fcntl.LOCK_EX)
         if draft.exists():  # Or another writer found it before it was locked.

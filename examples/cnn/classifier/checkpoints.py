@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from classifier.errors import UsageError
-from classifier.files import replacing
+from tremula.files import replacing
 
 VERSION = 1
 Checkpoint = dict[str, Any]

@@ -3,10 +3,10 @@
 import math
 from argparse import Namespace
 
-import popdist.poptorch
 import torch
 
 import popdist
+import popdist.poptorch
 import poptorch
 from classifier.log import logger
 

@@ -63,7 +63,7 @@ def fusion_rows(step: Step, summary: Summary) -> list[Row]:
 
 def _stages(step: Step) -> Row:
     if len(step.stages) == 1:
-        return "yes", "They share one real device, so they run as one graph."
+        return "yes", "They share one real device. Set TREMULA_MERGE_STAGES=0 to time each."
     if len(set(step.layout.devices)) > 1:
         return "no", "They are on different real devices."
     if not step.layout.plan.tuning.merge_stages:

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 Content = Element | str
 
 
-def tag(name: str, *children: Content, **attributes: str) -> Element:
+def tag(name: str, /, *children: Content, **attributes: str) -> Element:
     """A trailing underscore leaves an attribute's name, and other underscores become hyphens."""
     element = Element(name, {k.rstrip("_").replace("_", "-"): v for k, v in attributes.items()})
     for child in children:

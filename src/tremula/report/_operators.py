@@ -4,6 +4,7 @@ A routine's graph is a pure function, so this changes no state. It also works fo
 code, inside which no profiler can tell one operator from the next.
 """
 
+import math
 import operator
 import time
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,9 @@ from torch import Tensor, fx
 
 from tremula.graph import call, tensors_in, value
 from tremula.transforms.routine import Routine
+
+_TRIES = 2
+"""The quickest counts: one pause of the process would be multiplied by the routine's runs."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,12 @@ def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
         if node.target is operator.getitem:
             values[node] = args[0][args[1]]
         elif _is_pure(node):
-            started = clock(devices)
-            values[node] = call(node, args, dict(kwargs))
-            times.append(_timed(node, clock(devices) - started))
+            seconds = math.inf
+            for _ in range(_TRIES):
+                started = clock(devices)
+                values[node] = call(node, args, dict(kwargs))
+                seconds = min(seconds, clock(devices) - started)
+            times.append(_timed(node, seconds))
         else:
             values[node] = _zeros(value(node), routine.device)
             times.append(_timed(node, None))

@@ -134,7 +134,7 @@ def _operators(call: Call, summary: Summary) -> Element:
     rows = [row(tag("code", n), slowest[n][1], [n]) for n in order[:_MOST_OPERATORS]]
     if rest := order[_MOST_OPERATORS:]:
         rows.append(row(f"{len(rest)} more", "", rest))
-    notes = ["Each routine ran once more, operator by operator, and counts as often as it ran."]
+    notes = ["Each routine was replayed operator by operator, and counts as often as it ran."]
     if summary.backend == "inductor":
         notes.append("Compiled code merges element-wise operators, so there they cost less.")
     if untimed:

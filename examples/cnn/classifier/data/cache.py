@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from filelock import FileLock
 
-from classifier.files import replacing
 from classifier.log import Progress
+from tremula.files import replacing
 
 VERSION = 1
 FOLDER_VARIABLE = "TREMULA_DATA_CACHE"
