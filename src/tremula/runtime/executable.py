@@ -13,8 +13,10 @@ from tremula.graph import Key
 from tremula.plan import Plan
 from tremula.program import LOSS, Program
 from tremula.runtime.machine import Counters, Machine
+from tremula.runtime.observer import Observer
 from tremula.runtime.summary import Summary
 from tremula.transforms.coefficients import STEADY, Coefficients, Hyper
+from tremula.transforms.driver import Step
 from tremula.transforms.layout import DYNAMIC_SCALE, at_least_float
 
 _CPU = torch.device("cpu")
@@ -48,6 +50,7 @@ class Executable:
         self._coefficients = Coefficients(plan, hyper, loss_scale) if plan.optimizer else None
         self._counters = Counters(torch.initial_seed() if seed is None else seed)
         self._ipus_per_replica = max((block.ipu for block in program.blocks), default=0) + 1
+        self.observer: Observer | None = None
         self._built: Machine | None = None
         self._attached = False
         with _plain_tensors():
@@ -82,6 +85,8 @@ class Executable:
     def compile(self) -> None:
         """Compile now, unless the back end is ``direct``."""
         self._machine.kernels.compile()
+        if self.observer is not None:
+            self.observer.compiled(self)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run all device iterations.
@@ -92,7 +97,10 @@ class Executable:
         """
         if not self._attached:
             raise DeviceError("The model is not attached to a device.")
-        return self._machine.run(inputs, self._counters, self._coefficients)
+        if self.observer is None:
+            return self._machine.run(inputs, self._counters, self._coefficients)
+        with self.observer.call(self) as watch:
+            return self._machine.run(inputs, self._counters, self._coefficients, watch)
 
     def read_state(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         names = self.program.state if names is None else names
@@ -154,6 +162,11 @@ class Executable:
 
     def summary(self) -> Summary:
         return self._machine.summary()
+
+    @property
+    def transformed(self) -> Step:
+        """What the transforms made of the Program."""
+        return self._machine.step
 
     @property
     def _machine(self) -> Machine:

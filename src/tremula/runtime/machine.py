@@ -14,6 +14,7 @@ from tremula.plan import Plan
 from tremula.program import Program
 from tremula.runtime.agreement import Agreement
 from tremula.runtime.kernels import Kernels
+from tremula.runtime.observer import Watch
 from tremula.runtime.runner import Runner, rounds_and_chunks
 from tremula.runtime.store import Store
 from tremula.runtime.streams import Streams
@@ -62,8 +63,13 @@ class Machine:
             self.store.tensors[DYNAMIC_SCALE][0] = 1
 
     def run(
-        self, inputs: Sequence[Tensor], counters: Counters, coefficients: Coefficients | None
+        self,
+        inputs: Sequence[Tensor],
+        counters: Counters,
+        coefficients: Coefficients | None,
+        watch: Watch | None = None,
     ) -> list[Tensor]:
+        self._runner.watch = watch
         self.kernels.before_call()
         with without_autograd():
             return self._run(inputs, counters, coefficients)

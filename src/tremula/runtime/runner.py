@@ -11,6 +11,7 @@ from tremula.graph import Key, Spec
 from tremula.runtime import off_chip, schedule
 from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.runtime.kernels import Kernels
+from tremula.runtime.observer import Watch
 from tremula.runtime.store import Store
 from tremula.transforms.driver import Step
 from tremula.transforms.layout import Life
@@ -48,6 +49,7 @@ class Runner:
             if key in slots
         )
         self._loop: NativeLoop | None = None
+        self.watch: Watch | None = None
         self.completed = 0
         """The rounds that the last call finished."""
 
@@ -55,7 +57,7 @@ class Runner:
         """``call`` has the tensors of the slots that are not stored."""
         tensors = {**self._store.tensors, **call}
         self.completed = 0
-        if self._is_plain and self._kernels.compiled:
+        if self._is_plain and self._kernels.compiled and self.watch is None:
             self._run_natively(tensors)
             return
         plan, stages = self._plan, self._step.stages
@@ -96,7 +98,9 @@ class Runner:
             if x.device != routine.device:  # Off chip, or shared with another stage.
                 homes[key], x = x, x.to(routine.device, non_blocking=routine.device.type != "cpu")
             arguments.append(x)
-        results = dict(zip(routine.results, self._kernels[routine](arguments), strict=True))
+        kernel, watch = self._kernels[routine], self.watch
+        values = kernel(arguments) if watch is None else watch(routine, row, kernel, arguments)
+        results = dict(zip(routine.results, values, strict=True))
         if homes:
             staged = dict(zip(routine.arguments, arguments, strict=True))
             for key in routine.writes:
