@@ -84,6 +84,11 @@ class Location:
     sharded: bool = False
     min_elements_off_chip: int = 2
     min_elements_sharded: int = 8192
+    exceptions: tuple[tuple[str, "Location"], ...] = ()
+    """The weights whose tensors of this kind have a location of their own."""
+
+    def of(self, weight: str) -> "Location":
+        return dict(self.exceptions).get(weight, self)
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,8 @@ class Adam:
     decoupled_decay: bool = True
     mean_dtype: torch.dtype | None = torch.float32
     square_dtype: torch.dtype | None = torch.float32
+    scaled_state: bool = False
+    """The state keeps the loss scale, so that small gradients survive in half precision."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ al., 2020).
     w = w - lr * x                                 LAMB: lr * min(|w|, max_weight_norm) / |x|
 
 ``weight_decay * w`` is added to x when decoupled, and to g otherwise. Clipping limits g.
+With scaled state, g and eps are multiplied by the loss scale, which leaves x as it is.
 """
 
 from collections.abc import Mapping
@@ -49,7 +50,8 @@ def coefficients(
         "take2": 1 - beta2,
         # Both corrections go into the denominator: x = m / (correction * sqrt(v) + eps).
         "correction": first / second,
-        "eps": hyper["eps"] * first,
+        "eps": hyper["eps"] * first * (scaling.loss if rule.scaled_state else 1.0),
+        "rescale": scaling.loss,
         "max_weight_norm": hyper.get("max_weight_norm", 0.0),
     }
 
@@ -61,6 +63,8 @@ def clipped(rule: Adam, operands: Operands) -> Tensor:
 def step(rule: Adam, operands: Operands, clip: Tensor | None) -> Step:
     state, c = operands.state, operands.coefficients
     gradient = decayed(scaled(true_gradient(operands), clip), operands, not rule.decoupled_decay)
+    if rule.scaled_state:
+        gradient = gradient * c["rescale"]
     mean = moving_average(state["mean"], gradient, c["keep1"], c["take1"])
     if rule.variant == "adamax":
         square = size = torch.maximum(state["square"] * c["keep2"], gradient.abs())

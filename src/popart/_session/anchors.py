@@ -1,0 +1,151 @@
+"""What each anchor names, and how its values are thinned to its return type."""
+
+import difflib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from popart import _names as names
+from popart._data_flow import AnchorReturnType, DataFlow
+from popart._enums import AnchorReturnTypeId as Returns
+from popart._errors import popart_exception
+from popart._session.model import Model
+from tremula.plan import Keep, Output
+
+_KEEP = {Returns.Final: Keep.FINAL, Returns.Sum: Keep.SUM}
+_MOST_LISTED = 5
+
+
+def _sgd_rate(hyper: dict[str, float]) -> np.float32:
+    return np.float32(hyper["lr"]) * np.float32(1 - hyper.get("dampening", 0))
+
+
+FINAL_LOSS_SCALE = "finalLossScale"
+SCALARS: dict[str, Callable[[dict[str, float], np.float32], np.float32]] = {
+    FINAL_LOSS_SCALE: lambda hyper, scale: scale,
+    names.LOSS_SCALING + "FLOAT": lambda hyper, scale: scale,
+    names.reservedDefaultScaledLearningRate0Prefix() + "FLOAT": (
+        lambda hyper, scale: _sgd_rate(hyper) / scale
+    ),
+    names.reservedDefaultWeightDecayScaleFactor0Prefix() + "FLOAT": (
+        lambda hyper, scale: 1 - _sgd_rate(hyper) * np.float32(hyper["weight_decay"])
+    ),
+}
+"""The optimiser's scalars, from the default hyper-parameters and the loss scale."""
+
+
+@dataclass(frozen=True)
+class Anchor:
+    name: str
+    returns: AnchorReturnType
+    kind: str
+    """One of:
+
+    - ``tensor`` or ``gradient``: an output of the Program;
+    - ``accumulated``: the gradient so far in one weight update;
+    - ``updated``: a weight, or the optimiser's state, read after each update;
+    - ``scalar``: one of ``SCALARS``.
+    """
+    subject: str
+
+    def output(self, stepwise: bool) -> Output:
+        """What the engine keeps of the Program's output."""
+        if self.kind == "accumulated":
+            return Output()
+        thinned = self.returns.id() is Returns.EveryN and not stepwise
+        return Output(_KEEP.get(self.returns.id(), Keep.ALL), self.returns.rp() if thinned else 1)
+
+    def axes(self, batches: int, accumulation: int, replicas: int) -> tuple[int, int, int]:
+        if self.returns.id() in _KEEP:
+            return 1, 1, replicas
+        return batches // self._period, accumulation, replicas
+
+    @property
+    def _period(self) -> int:
+        return self.returns.rp() if self.returns.id() is Returns.EveryN else 1
+
+    @property
+    def needs_each_batch(self) -> bool:
+        """Whether the host must look at the engine's state between the batches of a run."""
+        if self.kind == "updated":
+            return self.returns.id() is not Returns.Final
+        return self.name == FINAL_LOSS_SCALE
+
+    def thinned(self, every: Tensor, stepwise: bool) -> Tensor:
+        """What the engine would keep, from every micro-batch's value."""
+        match self.returns.id():
+            case Returns.Final:
+                return every[-1, -1]
+            case Returns.Sum:
+                return every.sum((0, 1), dtype=every.dtype)
+        return every if stepwise else every[self._period - 1 :: self._period]
+
+    def is_due(self, batch: int, batches: int) -> bool:
+        """Whether the host gets a value after one of the batches that run one by one."""
+        if self.returns.id() in _KEEP:
+            return batch == batches - 1
+        return (batch + 1) % self._period == 0
+
+
+def accumulated(gradients: Tensor, running_mean: bool) -> Tensor:
+    """The accumulator after each micro-batch, from ``[batches, accumulation, ...]`` gradients."""
+    totals = gradients.cumsum(1)
+    counts = torch.arange(1, totals.shape[1] + 1).view(-1, *[1] * (totals.dim() - 2))
+    return totals / counts if running_mean else totals
+
+
+def resolve(flow: DataFlow, model: Model, accumulation: int) -> list[Anchor]:
+    if not model.training and not flow.nAnchors():
+        raise popart_exception("User must specify an anchor tensor when doing inference.")
+    differentiated = model.sources([model.loss]) if model.loss is not None else set()
+    anchors = []
+    for name in flow.anchors():
+        meaning = next(_meanings(name, model, accumulation), None)
+        if meaning is None:
+            raise unknown(name, model)
+        kind, subject = meaning
+        if kind in ("gradient", "accumulated") and subject not in differentiated:
+            raise popart_exception(
+                f"Anchor tensor `{name}' not in Ir Tensors. `{subject}' does not lead to the "
+                "loss, so it has no gradient."
+            )
+        anchors.append(Anchor(name, flow.art(name), kind, subject))
+    return anchors
+
+
+def _meanings(name: str, model: Model, accumulation: int) -> Iterator[tuple[str, str]]:
+    """The kinds and subjects that a name could have, the likeliest first."""
+
+    def after(prefix: str) -> str:
+        return name.removeprefix(prefix) if name.startswith(prefix) else ""
+
+    if model.training:
+        if name in SCALARS and name not in model.tensors:
+            yield "scalar", name
+        if any(after(prefix) in model.initializers for prefix in (*names.STATE, names.STEP)):
+            yield "updated", name
+        if after(names.UPDATED) in model.initializers:
+            yield "updated", after(names.UPDATED)
+        # The SDK sends a weight to the host after the update, unless gradients accumulate.
+        if accumulation == 1 and model.is_weight(name):
+            yield "updated", name
+    if name in model.tensors:
+        yield "tensor", name
+    if model.training:
+        for prefix, kind in ((names.GRADIENT, "gradient"), (names.RESTORED, "tensor")):
+            if after(prefix) in model.tensors:
+                yield kind, after(prefix)
+        if after(names.ACCUMULATOR) in model.initializers:
+            yield "accumulated", after(names.ACCUMULATOR)
+
+
+def unknown(name: str, model: Model) -> popart_exception:
+    if name.startswith(names.GRADIENT) and not model.training:
+        advice = "Only a TrainingSession has gradients."
+    else:
+        close = difflib.get_close_matches(name, model.tensors, _MOST_LISTED, cutoff=0)
+        advice = f"The tensors with the closest names are {close}."
+    return popart_exception(f"Anchor tensor `{name}' not in Ir Tensors. {advice}")
