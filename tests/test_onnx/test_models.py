@@ -102,6 +102,38 @@ def test_fused_layers_train_as_the_module_does():
     assert [counts[name] for name in ("attention", "gelu", "layer_norm", "linear")] == [1, 1, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("activation", "layer"),
+    [
+        (lambda x: nn.functional.gelu(x, approximate="tanh"), "tanh_gelu"),
+        (lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))), "tanh_gelu"),
+        (lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.05 * x**3))), None),
+        (lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)), "gelu"),
+        (lambda x: x * 0.5 * (1 + torch.erf(x / 2)), None),
+        (nn.functional.silu, "silu"),
+        (lambda x: x * torch.sigmoid(1.702 * x), None),
+    ],
+)
+def test_activations_are_put_together_only_if_they_are_exact(activation, layer):
+    module = type("Activation", (nn.Module,), {"forward": staticmethod(activation)})()
+    model, inputs = export(module, torch.zeros(1, 5)), {"x": normal(4, 5)}
+    assert_same(run(model, inputs), oracle(model, inputs))
+    counts = layers(importer.lower(model, inputs))
+    assert counts == {layer: 1} if layer else not {"gelu", "tanh_gelu", "silu"} & set(counts)
+
+
+def test_attention_with_a_boolean_mask_is_one_step():
+    class Masked(nn.Module):
+        def forward(self, x):
+            return nn.functional.scaled_dot_product_attention(x, x, x, x[..., :3] > 0.5)
+
+    model = export(Masked(), torch.zeros(1, 2, 3, 4), opset=14)
+    inputs = {"x": normal(3, 2, 3, 4)}
+    assert (inputs["x"][..., :3] <= 0.5).all(-1).any(), "some row must be masked wholly"
+    assert_same(run(model, inputs), oracle(model, inputs))
+    assert layers(importer.lower(model, inputs))["attention"] == 1
+
+
 def test_every_intermediate_can_be_an_output():
     """Asking for one from inside a fused pattern keeps the pattern apart."""
     model, inputs = export(Encoder(), torch.zeros(1, 5, 8), opset=14), {"x": normal(2, 5, 8)}

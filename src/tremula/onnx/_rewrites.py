@@ -4,12 +4,14 @@ A rule looks at the last step of a pattern and returns one step to take its plac
 that fed it disappear if nothing else reads them.
 """
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -90,7 +92,8 @@ def _other_than(step: Any, number: float) -> Value:
 
 
 def linear(node: Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(x, weight.t(), bias)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return torch.addmm(bias, rows, weight).view(*x.shape[:-1], len(bias))
 
 
 def _linear(match: _Matcher, add: Any) -> Step:
@@ -132,39 +135,77 @@ def _factors(match: _Matcher, step: Any) -> list[Value]:
 
 
 def _gelu(match: _Matcher, product: Any) -> Step:
+    """``x / 2 * (1 + erf(x / sqrt(2)))``, or its approximation with tanh."""
     factors = [value for value in _factors(match, product) if _number(value) != 0.5]
     _require(len(factors) == 2)
-    x, term = factors if _is_erf_term(match, *factors) else factors[::-1]
-    _require(_is_erf_term(match, x, term) and x.shape == product.outputs[0].shape)
-    return match.fused(gelu, x)
+    for x, term in (factors, factors[::-1]):
+        with contextlib.suppress(_Mismatch):
+            curve = _other_than(match.made_by(term, "Add"), 1)
+            exact = match.maybe(curve, "Erf")
+            inner, factor = _without_scale(match, (exact or match.made_by(curve, "Tanh")).inputs[0])
+            _require(inner is x if exact else _is_cubic(match, inner, x))
+            _require(math.isclose(factor, math.sqrt(0.5 if exact else 2 / math.pi), rel_tol=1e-6))
+            _require(x.shape == product.outputs[0].shape)
+            return match.fused(gelu if exact else tanh_gelu, x)
+    raise _Mismatch
 
 
 def gelu(node: Node, x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-def _is_erf_term(match: _Matcher, x: Value, term: Value) -> bool:
-    """Whether ``term`` is ``1 + erf(x / sqrt(2))``."""
-    try:
-        erf = match.made_by(_other_than(match.made_by(term, "Add"), 1), "Erf")
-    except _Mismatch:
+def tanh_gelu(node: Node, x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def _is_cubic(match: _Matcher, value: Value, x: Value) -> bool:
+    """Whether ``value`` is ``x + 0.044715 * x**3``."""
+    scaled, other = match.either(match.made_by(value, "Add"), "Mul")
+    if other is not x:
         return False
-    unscaled, factor = _without_scale(match, erf.inputs[0])
-    return unscaled is x and math.isclose(factor, math.sqrt(0.5), rel_tol=1e-6)
+    cube, factor = _without_scale(match, scaled.outputs[0])
+    if power := match.maybe(cube, "Pow"):
+        cubed = power.inputs[0] is x and _number(power.inputs[1]) == 3
+    else:
+        cubed = _factors(match, match.made_by(cube, "Mul")) == [x] * 3
+    return cubed and math.isclose(factor, 0.044715, rel_tol=1e-6)
+
+
+def silu(node: Node, x: Tensor) -> Tensor:
+    return F.silu(x)
+
+
+def _silu(match: _Matcher, product: Any) -> Step:
+    sigmoid, x = match.either(product, "Sigmoid")
+    _require(sigmoid.inputs[0] is x)
+    return match.fused(silu, x)
 
 
 def _without_scale(match: _Matcher, value: Value) -> tuple[Value, float]:
     """Splits ``x * c`` or ``x / c`` into x and a positive factor, and anything else trivially."""
     step = match.maybe(value, "Mul") or match.maybe(value, "Div")
-    if step is None or not _number(step.inputs[1]) > 0 or step.inputs[0].shape != value.shape:
+    if step is None:
         return value, 1.0
-    number = _number(step.inputs[1])
-    return step.inputs[0], number if step.node.op_type == "Mul" else 1 / number
+    multiplies = step.node.op_type == "Mul"
+    x, factor = step.inputs[::-1] if multiplies and step.inputs[0].static else step.inputs
+    number = _number(factor)
+    if not number > 0 or x.shape != value.shape:
+        return value, 1.0
+    return x, number if multiplies else 1 / number
+
+
+def _softmax(match: _Matcher, weights: Value) -> Any:
+    """The Softmax behind attention's weights, which may have had their NaNs made zeros."""
+    if not (where := match.maybe(weights, "Where")):
+        return match.made_by(weights, "Softmax")
+    test, zero, plain = where.inputs
+    _require(match.made_by(test, "IsNaN").inputs[0] is plain and _number(zero) == 0)
+    return match.made_by(plain, "Softmax", readers=2)
 
 
 def _attention(match: _Matcher, product: Any) -> Step:
     weights, value = product.inputs
-    softmax = match.made_by(weights, "Softmax")
+    softmax = _softmax(match, weights)
     _require(softmax.node["axis"] in (-1, 3))
     scores, mask = softmax.inputs[0], None
     if masked := match.maybe(scores, "Add"):
@@ -212,6 +253,7 @@ _RULES: list[tuple[str, Callable[[_Matcher, Any], Step]]] = [
     ("Gemm", _transpose_weight),
     ("MatMul", _attention),
     ("Mul", _gelu),
+    ("Mul", _silu),
 ]
 
 
