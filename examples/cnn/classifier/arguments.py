@@ -13,6 +13,7 @@ from classifier.errors import UsageError
 
 # A run cannot continue with other values of these: the saved state would not fit.
 _FIXED = ("model", "data", "precision", "norm_type", "norm_num_groups", "optimizer")
+_NOT_INHERITED = {"config": None, "config_file": None, "profile": False}
 
 
 def for_training(
@@ -31,7 +32,7 @@ def for_training(
     if given.checkpoint_input_path:
         source = Path(given.checkpoint_input_path)
         resumed = distributed.from_primary(lambda: checkpoints.load_latest(source))
-        parser.set_defaults(**{**resumed["args"], "config": None, "config_file": None})
+        parser.set_defaults(**{**resumed["args"], **_NOT_INHERITED})
     args = _parse(parser, argv, ROOT / "train")
     if resumed:
         for name in _FIXED:

@@ -77,7 +77,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _convert(action: argparse.Action, value: Any) -> Any:
-    if value is None and not action.default:
+    if value is None:
+        if action.default:
+            raise ValueError("it has no value")
         return action.default
     if action.nargs == 0:
         switch = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
@@ -94,6 +96,8 @@ def _convert_one(action: argparse.Action, text: Any) -> Any:
     if not isinstance(text, str):
         raise ValueError(f"expected one number or word, not {text!r}")
     value = action.type(text.strip()) if callable(action.type) else text.strip()
-    if action.choices is not None and value not in action.choices:
-        raise ValueError(f"{text!r} is not one of {', '.join(map(str, action.choices))}")
-    return value
+    if action.choices is None:
+        return value
+    if value.lower() not in action.choices:
+        raise ValueError(f"{text!r} is not one of {', '.join(action.choices)}")
+    return value.lower()

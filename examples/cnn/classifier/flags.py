@@ -77,6 +77,7 @@ def add_common(parser: argparse.ArgumentParser, *, data: str) -> None:
     add("--replicas", type=count, default=1, help="poprun's --num-replicas overrides it")
     add("--pipeline-splits", nargs="*", default=[], help="layers that start a stage: layer3/0")
     add("--compile-only", **SWITCH, help="fill the cache of compiled code, then stop")
+    add("--profile", **SWITCH, help="write a report of the first steps to --log-dir or profile/")
 
     add = parser.add_argument_group("hints for IPU hardware, with no effect here").add_argument
     add("--half-partial", **SWITCH)

@@ -47,6 +47,8 @@ def for_inference(args: Namespace) -> poptorch.Options:
     options.deviceIterations(args.device_iterations)
     options.randomSeed(args.seed)
     _set_common(options, args, args.backend)
+    if args.profile:
+        options.enableProfiling(args.log_dir or "profile")
     return options
 
 
@@ -66,6 +68,7 @@ def for_validation(args: Namespace) -> poptorch.Options:
 
 def _set_common(options: poptorch.Options, args: Namespace, backend: str) -> None:
     options.Tremula.backend(backend)
+    options.autoRoundNumIPUs(True)
     if args.model_cache_path:
         options.enableExecutableCaching(args.model_cache_path)
     if args.data == "synthetic":

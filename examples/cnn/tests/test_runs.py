@@ -47,7 +47,7 @@ def small_network(monkeypatch):
     """Stands in for ResNet-18, with the kinds of layer that carry state from step to step."""
     nn = torch.nn
 
-    def get_model(name, num_classes):
+    def get_model(name, num_classes, **_):
         layers = [nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(dropout[0])]
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, num_classes))
 
@@ -158,6 +158,11 @@ def test_the_benchmark_reports_consistent_figures(small_network, capsys):
     mean, lowest = map(float, re.search(r"throughput: (\S+) .*min: (\S+),", output).groups())
     assert 0 < lowest <= mean <= get_max_thoughput(output) + 0.1
     assert "num_ipus: 2" in output
+
+
+def test_profiling_writes_a_report(small_network, tmp_path):
+    training.run(*parse(f"--epoch 1 --validation-mode none --profile --log-dir {tmp_path}"))
+    assert "convolution_backward" in (tmp_path / "training/report.html").read_text()
 
 
 def test_two_instances_train_resnet_and_one_validates_it(tmp_path):
