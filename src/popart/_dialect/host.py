@@ -1,16 +1,19 @@
 """The operators of ``ai.graphcore`` that call the host."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
 from popart._dialect.table import macro, row
-from popart._errors import poplar_application_runtime_error
 from popart._names import GRADIENT
 from tremula.capture import is_capturing
+from tremula.errors import InputError
 from tremula.graph import Spec
 from tremula.onnx import Lowering, Node, Value
 from tremula.onnx._operators.common import signed
 from tremula.ops import ctc_beam_search, host_call, print_tensor
+from tremula.ops.control import only_if
 from tremula.ops.printing import Format
 
 _NOTATIONS = dict(enumerate(("auto", "fixed", "scientific", "none")))
@@ -33,7 +36,8 @@ def printed(lowering: Lowering, node: Node, x: Value) -> Value:
     def show(node: Node, data: Tensor) -> Tensor:
         if data.is_meta and not is_capturing():
             return data
-        return print_tensor(data, title, bool(node.get("print_gradient", 1)), layout)
+        with contextlib.nullcontext() if node.guard is None else only_if(node.guard):
+            return print_tensor(data, title, bool(node.get("print_gradient", 1)), layout, backward)
 
     return lowering.emit(show, node, x, folds=False)
 
@@ -46,7 +50,7 @@ def abort(node: Node, condition: Tensor | None = None) -> Tensor:
 
     def check(stop: Tensor) -> list[Tensor]:
         if stop:
-            raise poplar_application_runtime_error(f"Abort Program: {node}")
+            raise InputError(f"Abort Program: {node}")
         return [stop]
 
     return host_call(check, [node.guarded(stop, False)], [Spec((), torch.bool)])[0]
