@@ -24,6 +24,8 @@ __version__ = "3.4.0"
 accessAttributes = _impossible("accessAttributes")
 getIpuTensorId = _impossible("getIpuTensorId")
 importPoptorchMetadataFromFile = _impossible("importPoptorchMetadataFromFile")
+poptorchAtExit = _impossible("poptorchAtExit")
+registerGeometricCustomArgParsers = _impossible("registerGeometricCustomArgParsers")
 
 __all__ = [
     "AsynchronousDataAccessor",

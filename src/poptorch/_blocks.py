@@ -149,12 +149,17 @@ class _BlockHook:
         return f"BeginBlock(user_id={self._user_id}, ipu_id={self._ipu_id})"
 
 
-class _FunctionBlock(Block):
+class LegacyBeginBlockFn(Block):
+    """What ``BeginBlock`` makes of a function."""
+
     def __init__(
-        self, function: Callable[..., Any], user_id: str | None, ipu_id: int | None
+        self,
+        layer_to_call: Callable[..., Any],
+        user_id: str | None = None,
+        ipu_id: int | None = None,
     ) -> None:
         super().__init__(user_id, ipu_id)
-        self._function = function
+        self._function = layer_to_call
         self.register_forward_pre_hook(_BlockHook(user_id, ipu_id))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -172,7 +177,7 @@ def BeginBlock(
     if not callable(layer_to_call):
         raise create_error("module is not an instance of torch.nn.Module or function.")
     if not isinstance(layer_to_call, torch.nn.Module):
-        return _FunctionBlock(layer_to_call, user_id, ipu_id)
+        return LegacyBeginBlockFn(layer_to_call, user_id, ipu_id)
     if _hook_keys(layer_to_call):
         raise create_error(
             "module has already been assigned to a block. Call poptorch.removeBlocks() first."

@@ -70,7 +70,7 @@ def impossible(name: str) -> Callable[..., NoReturn]:
     way_round = next(entry.note for entry in ENTRIES if entry.name == f"poptorch.{name}")
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise create_error(f"{name} needs Poplar and IPU hardware. {way_round}")
+        raise create_error(f"{name.rpartition('.')[2]} needs the Poplar SDK itself. {way_round}")
 
     return refuse
 

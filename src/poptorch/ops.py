@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from poptorch._blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from poptorch._blocks import BeginBlock, Block, BlockFunction, LegacyBeginBlockFn, removeBlocks
 from poptorch._errors import create_error, require, sdk_errors
 from poptorch._ops.control import cond, for_loop
 from poptorch._ops.custom import custom_op, registerCustomOp
@@ -33,6 +33,7 @@ __all__ = [
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "LegacyBeginBlockFn",
     "MultiConv",
     "NameScope",
     "cond",

@@ -300,13 +300,13 @@ class Options(OptionsDict):
         return self
 
     def enableProfiling(self, profile_dir: str | None = None) -> Self:
+        """Write a report to a subfolder of ``profile_dir``, in place of PopVision's profile."""
         profiling = {
             "debug.allowOutOfMemory": "true",
             "autoReport.directory": profile_dir or ".",
             "autoReport.all": "true",
         }
         self._popart.setEngineOptions(self._popart.options.get("engineOptions", {}) | profiling)
-        logger.warning("No PopVision profile will be written. See the model's summary() instead.")
         return self
 
     def logDir(self, log_dir: str) -> Self:

@@ -266,3 +266,17 @@ def test_is_running_on_ipu():
 
     assert poptorch.inferenceModel(function)(ONE).tolist() == [2, 2]
     assert function(ONE).tolist() == [1, 1]
+
+
+def test_arguments_find_their_places_however_they_are_passed():
+    default = torch.tensor([7.0])
+    compiled = poptorch.inferenceModel(lambda a, b, c=default: a * 100 + b * 10 + c)
+    one, two, three = torch.tensor([[1.0], [2.0], [3.0]])
+    for _ in range(2):
+        assert compiled(b=one, a=one, c=one).item() == 111
+        assert compiled(b=two, a=one, c=three).item() == 123
+        assert compiled(one, c=three, b=two).item() == 123
+        assert compiled(b=one, a=two).item() == 217
+        assert compiled(three, two, one).item() == 321
+    with pytest.raises(poptorch.Error, match="Shape mismatch for a"):
+        compiled(b=two, a=torch.ones(2), c=three)

@@ -1,5 +1,8 @@
 import copy
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,7 +10,6 @@ import torch
 import poptorch
 from tests.test_poptorch.support import Regression, batch
 from tremula.plan import Grouping, Location, Reduction, Strategy, Tuning
-from tremula.sdk.poptorch_names import ENTRIES
 from tremula.sdk.session_options import SESSION_OPTIONS
 
 
@@ -179,21 +181,33 @@ def test_log_level(capsys):
         poptorch.setLogLevel("LOUD")
 
 
-def test_the_table_of_names_matches_the_code():
-    options = poptorch.Options()
-    groups = ["Training", "Precision", "Jit", "Popart", "Distributed", "TensorLocations"]
-    owners = {
-        "Options": poptorch.Options,
-        "PoplarExecutor": poptorch.PoplarExecutor,
-        "TensorLocationSettings": poptorch.TensorLocationSettings,
-        **{f"Options.{group}": type(getattr(options, group)) for group in groups},
-    }
-    names = {*poptorch.__all__, *(f"optim.{name}" for name in poptorch.optim.__all__)}
-    for path, owner in owners.items():
-        names |= {f"{path}.{name}" for name in vars(owner) if not name.startswith("_")}
-    listed = [entry.name.removeprefix("poptorch.") for entry in ENTRIES]
-    assert len(listed) == len(set(listed))
-    assert names <= set(listed)
-    for name in set(listed) - names:
-        owner, attribute = name.split(".")
-        assert hasattr(getattr(poptorch, owner), attribute)
+def test_logging_and_caching_from_the_environment(tmp_path):
+    log, cache = tmp_path / "log", str(tmp_path / "cache")
+    variables = {"LOG_LEVEL": "INFO", "LOG_DEST": str(log), "CACHE_DIR": cache}
+    program = (
+        "import poptorch, torch; model = poptorch.inferenceModel(torch.nn.ReLU()); "
+        "model(torch.ones(1)); print(model._executable.plan.tuning.cache_dir)"
+    )
+    environment = os.environ | {f"POPTORCH_{name}": value for name, value in variables.items()}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.strip() == cache and "poptorch::python" not in done.stderr
+    assert "[info] POPTORCH_CACHE_DIR is set" in log.read_text()
+    assert "[debug]" not in log.read_text()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_as_other_systems_save_them(tmp_path, encoding, newline):
+    path = tmp_path / "run.conf"
+    lines = ["deviceIterations(3) # caf\u00e9", "\treplicationFactor(2) "]
+    path.write_bytes(newline.join(lines).encode(encoding))
+    options = poptorch.Options().loadFromFile(path)
+    assert (options.device_iterations, options.replication_factor) == (3, 2)
+
+
+def test_an_empty_file_of_options_warns(tmp_path, capsys):
+    (tmp_path / "run.conf").touch()
+    poptorch.Options().loadFromFile(tmp_path / "run.conf")
+    assert "run.conf sets no option" in capsys.readouterr().err

@@ -1,8 +1,7 @@
 """``save``, ``compileAndExport``, ``load`` and ``loadExecutable``."""
 
-import errno
 import json
-import os
+import resource
 import zipfile
 
 import pytest
@@ -88,21 +87,24 @@ def test_the_file_holds_no_input_data(path):
     assert x[:4].numpy().tobytes() not in path.read_bytes()
 
 
-@pytest.mark.parametrize("failure", ["full disk", "local class"])
-def test_a_failed_save_leaves_the_last_good_file(path, exported, failure, monkeypatch):
-    class Local(Regression):
-        pass
-
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    compiled = poptorch.inferenceModel(Local() if failure == "local class" else Regression())
-    compiled.compile(batch()[0])
-    if failure == "full disk":
-        monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises((OSError, poptorch.Error), match=r"No space|top level of a module"):
-        compiled.save(path)
+def test_a_full_disk_leaves_the_last_good_file(path, exported):
+    compiled = poptorch.inferenceModel(torch.nn.Linear(300, 300))
+    compiled.compile(torch.ones(300))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in (100, 3000, 200_000):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises(poptorch.Error, match=r"Cannot write .* unharmed"):
+                compiled.save(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(path.parent.iterdir()) == [path]
+    assert_same_weights(poptorch.load(path).model, exported)
+
+
+def test_a_model_that_cannot_be_pickled_leaves_the_last_good_file(path, exported):
+    with pytest.raises(poptorch.Error, match="top level of a module"):
+        poptorch.inferenceModel(lambda x: x + 1).compileAndExport(path, torch.ones(1))
     assert_same_weights(poptorch.load(path).model, exported)
 
 

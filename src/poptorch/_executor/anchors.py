@@ -56,15 +56,13 @@ class Anchors:
             short: (long, _mode(options, long, default or mode == OutputMode.Default, mode, period))
             for short, (long, default, mode, period) in options.anchored_tensors.items()
         }
+        self.in_use = bool(self._wanted)
         self._long_names = {long for long, _ in self._wanted.values()}
         self._traced_names: list[str] = []
         self._found: dict[str, Tensor] = {}
         self.streamed: list[str] = []
         """The short names of the Program's last outputs."""
         self.values: dict[str, Tensor] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._wanted)
 
     @property
     def modes(self) -> list[Output]:

@@ -13,7 +13,6 @@ import contextlib
 import json
 import os
 import pickle
-import uuid
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from poptorch._logging import logger
 from poptorch._options import serialization
 from poptorch.enums import ConnectionType
 from poptorch.options import Options
+from tremula.files import replacing
 
 _FORMAT, _VERSION = "tremula-poptorch-executable", 1
 FileName = str | os.PathLike[str]
@@ -72,19 +72,21 @@ def write(filename: FileName, archive: Archive) -> None:
     }
     if archive.model is not None:
         members["model.pt"] = {"model": archive.model, "optimizer": archive.optimizer}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as folder:
-                folder.writestr("manifest.json", json.dumps(manifest, indent=1))
-                for name, contents in members.items():
-                    _add(folder, name, contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as folder:
+            folder.writestr("manifest.json", json.dumps(manifest, indent=1))
+            for name, contents in members.items():
+                _add(folder, name, contents)
+    except (OSError, RuntimeError) as error:
+        # When a write fails, torch.save raises an error of its own as it closes.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise create_error(
+            f"Cannot write {path}: {cause.strerror or cause}. Any earlier file of that name is "
+            "unharmed. Make room, or choose another folder."
+        ) from error
 
 
 def _add(folder: zipfile.ZipFile, name: str, contents: Any) -> None:

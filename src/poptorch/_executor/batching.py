@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from poptorch._errors import Error, create_error, require
+from poptorch._errors import create_error, require
 from poptorch._executor.arguments import Args, ArgsParser
 from poptorch._logging import logger
 from poptorch._ops.tensors import NARROWED
@@ -17,6 +17,8 @@ from tremula.plan import Keep, Plan
 from tremula.program import Program
 
 _SYNTHETIC_ZEROS, _SYNTHETIC_NORMAL = 1, 2
+_Shortcut = tuple[list[tuple[torch.dtype, torch.Size]], list[int] | None]
+"""What each argument must be, and their order in the Program unless it is the same."""
 
 
 def micro_batch(tensor: torch.Tensor, options: Options) -> torch.Tensor:
@@ -51,10 +53,8 @@ class Inputs:
         tensors = first.tensors()
         self.compiled_for = first.with_tensors(tensors)  # The caller may reuse its containers.
         self._warned = False
-        # Most calls pass only tensors, by position. That is enough if the rest are defaults.
-        self._plain: list[tuple[torch.dtype, torch.Size]] | None = None
-        if _all_identical(first.args[: len(tensors)], tensors) and self._accepts(tensors):
-            self._plain = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        self._shortcuts: dict[tuple[Any, ...], _Shortcut | None] = {}
+        """By the number of positional arguments, then the keywords."""
         self._synthetic = _synthetic(tensors, options._Popart.options.get("syntheticDataMode"))
         self._changed = [i for i in range(len(tensors)) if Key("input", i) in program.graph.outputs]
 
@@ -62,22 +62,32 @@ class Inputs:
     def synthetic(self) -> bool:
         return self._synthetic is not None
 
-    def _accepts(self, args: Sequence[torch.Tensor]) -> bool:
-        try:
-            self.compiled_for.match(self._parser(args, {}))
-        except (Error, AssertionError):
-            return False
-        return True
-
     def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
-        plain = self._plain
-        if plain is not None and not kwargs and len(args) == len(plain):
-            for arg, (dtype, shape) in zip(args, plain, strict=True):
+        """The call's tensors in the Program's order. Raises if it is unlike the first call."""
+        form, given = (len(args), *kwargs), (*args, *kwargs.values()) if kwargs else args
+        if (shortcut := self._shortcuts.get(form)) is not None:
+            specs, order = shortcut
+            for arg, (dtype, shape) in zip(given, specs):  # noqa: B905 - equal, and strict is slow
                 if type(arg) is not torch.Tensor or arg.dtype is not dtype or arg.shape != shape:
                     break
             else:
-                return args
-        return self.compiled_for.match(self._parser(args, kwargs))
+                return given if order is None else [given[index] for index in order]
+        tensors = self.compiled_for.match(self._parser(args, kwargs))
+        if form not in self._shortcuts:
+            self._shortcuts[form] = self._shortcut(given, list(kwargs))
+        return tensors
+
+    def _shortcut(self, given: Sequence[Any], keywords: Sequence[str]) -> _Shortcut | None:
+        """Most calls pass only tensors. After one is bound, the rest need only their checks."""
+        if any(type(arg) is not torch.Tensor for arg in given):
+            return None
+        distinct, split = [arg.detach() for arg in given], len(given) - len(keywords)
+        call = self._parser(distinct[:split], dict(zip(keywords, distinct[split:], strict=True)))
+        positions = {id(tensor): index for index, tensor in enumerate(distinct)}
+        order = [positions.get(id(tensor), -1) for tensor in self.compiled_for.match(call)]
+        if sorted(order) != list(range(len(given))):  # A default is a tensor.
+            return None
+        return [(x.dtype, x.shape) for x in given], None if order == sorted(order) else order
 
     def prepare(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Contiguous tensors outside autograd. They are copies only if they have to be."""
@@ -140,6 +150,7 @@ class Outputs:
     ) -> None:
         self._result = result
         self._constants = constants
+        self._single = isinstance(result, torch.Tensor)
         self._flat = type(result) is tuple and _all_identical(result, flatten(result))
         self._layouts = []
         for spec, output in zip(program.outputs, plan.outputs, strict=True):
@@ -152,14 +163,19 @@ class Outputs:
 
     def tensors(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         tensors = []
-        for output, (shape, narrowed) in zip(outputs, self._layouts, strict=True):
-            tensor = (output if narrowed is None else output.to(narrowed)).reshape(shape)
+        for output, (shape, narrowed) in zip(outputs, self._layouts):  # noqa: B905
+            if narrowed is not None:
+                output = output.to(narrowed)
+            tensor = output.reshape(*shape) if shape else output.reshape(())
             tensor.__dict__.update(_OUTPUT_GUARD)
             tensors.append(tensor)
         return tensors
 
     def result(self, tensors: list[torch.Tensor]) -> Any:
         """What ``forward`` returned, holding ``tensors``."""
-        for position, constant in self._constants.items():
-            tensors.insert(position, constant)
+        if self._constants:
+            for position, constant in self._constants.items():
+                tensors.insert(position, constant)
+        if self._single:
+            return tensors[0]
         return tuple(tensors) if self._flat else rebuild(self._result, tensors)

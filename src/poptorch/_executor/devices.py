@@ -51,6 +51,7 @@ class Device:
         self._timeout = options.Tremula._attach_timeout
         self._lease: pool.Lease | None = None
         self._executable: Executable | None = None
+        self.attached = False
         offline = options.connection_type == ConnectionType.Never
         if options.exists("use_model"):
             self._simulated = options.use_model
@@ -70,10 +71,6 @@ class Device:
         if not offline and not self._simulated:
             _check_power_of_two(ipus, options.auto_round_num_ipus)
 
-    @property
-    def attached(self) -> bool:
-        return self._executable is not None
-
     def attach(self, executable: Executable) -> None:
         if not self._simulated:
             timeout = self._timeout or (math.inf if _flag("POPTORCH_WAIT_FOR_IPU") else 0)
@@ -84,7 +81,7 @@ class Device:
         except BaseException:
             self.release()
             raise
-        self._executable = executable
+        self._executable, self.attached = executable, True
         logger.debug("Attached to device %d", self._lease.id if self._lease else 0)
 
     def _acquire(self, timeout: float) -> pool.Lease:
@@ -118,6 +115,7 @@ class Device:
         if self._lease is not None:
             self._lease.release()
         self._lease = self._executable = None
+        self.attached = False
 
     def _real_devices(self, count: int) -> list[torch.device]:
         if self._lease is not None:

@@ -1,10 +1,11 @@
 """``PoplarExecutor``: a wrapped model. It translates the SDK's calls and delegates them."""
 
 import functools
+import os
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,39 +13,19 @@ import torch
 from poptorch import optim
 from poptorch._blocks import module_repr
 from poptorch._errors import create_error, impossible, require, sdk_errors, translate
-from poptorch._executor import archive, host_weights, timing
+from poptorch._executor import archive, timing
 from poptorch._executor import user_model as wrapping
-from poptorch._executor.anchors import Anchors
 from poptorch._executor.arguments import Args, ArgsParser
-from poptorch._executor.batching import Inputs, Outputs
-from poptorch._executor.devices import Device
-from poptorch._executor.host_weights import HostWeights
+from poptorch._executor.compiled import Compiled, compile_model, own_options
 from poptorch._executor.optimizer_binding import OptimizerBinding
 from poptorch._executor.optimizer_state import DeviceState
-from poptorch._executor.plan import ipus_needed, make_plan, weight_grouping
-from poptorch._executor.tracing import trace
 from poptorch._logging import logger
-from poptorch._options.validation import validate
-from poptorch.enums import ConnectionType, OutputMode
+from poptorch.enums import ConnectionType
 from poptorch.options import Options
+from tremula import report
 from tremula.errors import TremulaError
-from tremula.plan import Plan, Strategy
 from tremula.runtime.executable import Executable
 from tremula.runtime.summary import Summary
-
-
-@dataclass(frozen=True)
-class _Compiled:
-    """Everything that ``destroy()`` throws away."""
-
-    executable: Executable
-    plan: Plan
-    device: Device
-    weights: HostWeights
-    inputs: Inputs
-    outputs: Outputs
-    anchors: Anchors
-    seconds: float
 
 
 class PoplarExecutor(timing.Latencies):
@@ -63,12 +44,12 @@ class PoplarExecutor(timing.Latencies):
         optimizer: torch.optim.Optimizer | None = None,
         user_model: Any = None,
     ) -> None:
-        self._compiled: _Compiled | None = None
+        self._compiled: Compiled | None = None
         self._model = model
         self._user_model = model if user_model is None else user_model
         self._training = training
         self._args_parser = ArgsParser(model)
-        self._options = _own_options(options, training)
+        self._options = own_options(options, training)
         self._offline = self._options.connection_type == ConnectionType.Never
         self._training_calls = wrapping.training_calls(self._user_model)
         self._calls_seen = 0
@@ -128,7 +109,7 @@ class PoplarExecutor(timing.Latencies):
         elif binding.out_of_step:
             self._restore_optimizer_state()
         anchors = compiled.anchors
-        loss_scale = compiled.executable.loss_scale if anchors else 1.0
+        loss_scale = compiled.executable.loss_scale if anchors.in_use else 1.0
         started = time.perf_counter()
         inputs = compiled.inputs.prepare(given)
         prepared = time.perf_counter()
@@ -144,7 +125,7 @@ class PoplarExecutor(timing.Latencies):
         computed = time.perf_counter()
         compiled.inputs.copy_back(given, inputs)
         tensors = compiled.outputs.tensors(outputs)
-        if anchors:
+        if anchors.in_use:
             own = len(tensors) - len(anchors.streamed)
             anchors.keep(tensors[own:], compiled.executable, self._optimizer_state, loss_scale)
             del tensors[own:]
@@ -152,58 +133,24 @@ class PoplarExecutor(timing.Latencies):
         return compiled.outputs.result(tensors)
 
     @sdk_errors()
-    def _compile(self, arguments: Args) -> _Compiled:
-        options, binding, started = self._options, self._binding, time.perf_counter()
-        validate(options.toDict())
-        if binding is not None:
-            if wrapping.trainer_of(self._user_model) is not self:
-                wrapping.wrap(self._user_model, self)
-            binding.take_loaded_values()
-        host_weights.fetch_everything()
-        tensors = host_weights.named_tensors(self._model)
-        groups = {
-            name: weight_grouping(name, tensors, setting, options)
-            for name, setting in self.per_replica_params.items()
-        }
-        anchors = Anchors(options)
-        traced = trace(self._model, arguments, options, self._training, groups, anchors)
-        program = traced.program
-        device = Device(ipus_needed(program, options), options)
-        optimizer = binding.make_plan(tensors, program.trainable) if binding else None
-        buffers = [name for name, t in tensors.items() if not isinstance(t, torch.nn.Parameter)]
-        plan = make_plan(program, options, optimizer, buffers, anchors.modes)
-        hyper, loss_scale = binding.initial_values(optimizer) if binding and optimizer else ([], 1)
-        logger.debug("Writing weights from host to IPU memory.")
-        state = {name: tensor.detach() for name, tensor in tensors.items()}
-        seed = getattr(options, "random_seed", None)
-        executable = Executable(program, plan, state, hyper, loss_scale, seed)
-        inputs = Inputs(self._args_parser, arguments, program, options)
-        if binding and optimizer:
-            binding.connect(executable, optimizer, {name: len(tensors[name]) for name in groups})
-        try:
-            anchors.check(program, self._optimizer_state)
-            if options.connection_type == ConnectionType.Always:
-                device.attach(executable)
-        except BaseException:
-            if binding is not None:
-                binding.disconnect()
-            raise
-        self._compiled = compiled = _Compiled(
-            executable,
-            plan,
-            device,
-            HostWeights(executable, program, self),
-            inputs,
-            Outputs(traced.result, traced.constants, program, plan),
-            anchors,
-            time.perf_counter() - started,
+    def _compile(self, arguments: Args) -> Compiled:
+        if self._training and wrapping.trainer_of(self._user_model) is not self:
+            wrapping.wrap(self._user_model, self)
+        self._compiled = compiled = compile_model(
+            self._model,
+            self._args_parser,
+            arguments,
+            self._options,
+            self._binding,
+            self.per_replica_params,
+            owner=self,
         )
         self._calls_seen, self._times = self._training_calls.count, ()
-        if device.attached:
+        if compiled.device.attached:
             self._restore_optimizer_state()
         return compiled
 
-    def _require_compiled(self) -> _Compiled:
+    def _require_compiled(self) -> Compiled:
         if self._compiled is None:
             raise create_error(
                 "Model has not been compiled or has been destroyed. Call it, or compile(), first."
@@ -261,6 +208,12 @@ class PoplarExecutor(timing.Latencies):
         self._compile_now(saved.inputs)
 
     # Looking inside
+
+    @sdk_errors()
+    def report(self, folder: str | os.PathLike[str] = ".", calls: int = 2) -> Path:
+        """Write an HTML report and a trace, and time the next ``calls`` calls into them."""
+        compiled = self._require_compiled()
+        return report.start(compiled.executable, compiled.subject, folder, calls)
 
     def getTensorNames(self) -> list[str]:
         """What ``Options.anchorTensor`` accepts."""
@@ -451,29 +404,3 @@ class PoplarExecutor(timing.Latencies):
     def __setstate__(self, state: dict[str, Any]) -> None:
         PoplarExecutor.__init__(self, *state["arguments"])
         self.per_replica_params.update(state["groups"])
-
-
-def _own_options(options: Options | None, training: bool) -> Options:
-    if options is None:
-        options = Options()
-    elif not isinstance(options, Options):
-        raise create_error(
-            f"Invalid type: 'options' is of type {type(options)} (Expected poptorch.Options)"
-        )
-    if not training and options.Training.gradient_accumulation != 1:
-        message = (
-            "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as "
-            "its default value (1) when running a poptorch.inferenceModel()."
-        )
-        if options._execution_strategy._kind is Strategy.PIPELINED:
-            message += (
-                " Use poptorch.Options().deviceIterations to process a sufficient number of "
-                "batches each run for pipelined execution instead."
-            )
-        raise create_error(message)
-    options._freeze()
-    own = options.clone()
-    if own.defaultOutputMode():
-        own.outputMode(OutputMode.Final if training else OutputMode.All)
-    own._freeze()
-    return own

@@ -22,6 +22,7 @@ from poptorch.options import Options
 from tremula.capture import capture_module
 from tremula.plan import Grouping
 from tremula.program import Program
+from tremula.report import Hint
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Trace:
     """What ``forward`` returned: the containers to return the outputs in."""
     constants: dict[int, torch.Tensor]
     """Host tensors in the result, by position. They come back as they are."""
+    hints: list[Hint]
 
 
 def trace(
@@ -44,10 +46,11 @@ def trace(
     strided = options._Popart.options.get("groupNormStridedChannelGrouping")
     results: list[Any] = []
     constants: dict[int, torch.Tensor] = {}
+    hints: list[Hint] = []
 
     def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         bound = arguments.with_tensors(inputs)
-        compilation = Compilation(options, training, inputs)
+        compilation = Compilation(options, training, inputs, hints)
         with (
             compiling(compilation),
             _blocks.placing(options._execution_strategy),
@@ -70,7 +73,7 @@ def trace(
     )
     if constants:
         warnings.warn("Output expected to be on the IPU but is on cpu", stacklevel=2)
-    return Trace(anchors.complete(program), results[0], constants)
+    return Trace(anchors.complete(program), results[0], constants, hints)
 
 
 def _is_on_host(tensor: torch.Tensor) -> bool:

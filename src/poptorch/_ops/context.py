@@ -9,6 +9,8 @@ from torch import Tensor
 
 from poptorch._errors import create_error
 from poptorch.options import Options
+from tremula.errors import user_source
+from tremula.report import Hint
 
 
 @dataclass
@@ -16,6 +18,7 @@ class Compilation:
     options: Options
     training: bool
     inputs: Sequence[Tensor]
+    hints: list[Hint]
     overlapped_inputs: list[Tensor] = field(default_factory=list)
     overlapped_outputs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """What was given to ``set_overlap_for_output``, and what it returned."""
@@ -36,6 +39,14 @@ def compiling(compilation: Compilation) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def note_hint(name: str, value: object = "") -> None:
+    """Tell the report about a hint inside the model."""
+    if compilation := current():
+        hint = Hint(name, value, f"For IPUs only. At {user_source()}.")
+        if hint not in compilation.hints:
+            compilation.hints.append(hint)
 
 
 def require_tensor(value: object, demand: str) -> None:

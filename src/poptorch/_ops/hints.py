@@ -33,6 +33,7 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
     """Return ``tensor``. On an IPU, this limits the temporary memory of what computed it."""
     context.require_tensor(tensor, "You may only set available memory for torch.tensor values")
     _check_proportion(available_memory_proportion, "The available memory proportion")
+    context.note_hint("set_available_memory", available_memory_proportion)
     return tensor
 
 
@@ -52,6 +53,7 @@ def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
             "model. Apply it first, to forward()'s own argument."
         )
     compilation.overlapped_inputs += tensors
+    context.note_hint("set_overlap_for_input", mode.name)
     return rebuild(input_tensors, [tensor.view_as(tensor) for tensor in tensors])
 
 
@@ -62,6 +64,7 @@ def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
     if compilation is None or mode is OverlapMode.NoOverlap:
         return output_tensors
     marked = [tensor.view_as(tensor) for tensor in tensors]
+    context.note_hint("set_overlap_for_output", mode.name)
     compilation.overlapped_outputs += zip(tensors, marked, strict=True)
     return rebuild(output_tensors, marked)
 
@@ -157,6 +160,7 @@ class MultiConv:
             if compilation.in_multi_conv:
                 raise create_error("Nested poptorch.MultiConv is not supported. Remove one.")
             compilation.in_multi_conv = True
+            context.note_hint("MultiConv", self._settings or "")
             self._convolutions_before = call_count(_CONVOLUTION)
 
     def __exit__(self, error: object, *_: object) -> None:
@@ -184,7 +188,7 @@ class NameScope:
         self.name = name
 
     def __enter__(self) -> None:
-        pass
+        context.note_hint("NameScope", self.name)
 
     def __exit__(self, *_: object) -> None:
         pass

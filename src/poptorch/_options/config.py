@@ -17,6 +17,7 @@ import torch
 
 from poptorch import enums
 from poptorch._errors import ConfigFileError, Error
+from poptorch._logging import logger
 from poptorch._options import strategies
 from poptorch._options.base import Freezable
 from poptorch._options.groups import TensorLocationSettings
@@ -134,6 +135,8 @@ def load_file(options: Any, path: str | os.PathLike[str]) -> None:
     options.checkIsFrozen()
     lines = [(number, line.strip()) for number, line in enumerate(_read_lines(path), 1)]
     commands = [(number, f"options.{line}") for number, line in lines if line and line[0] != "#"]
+    if not commands:
+        logger.warning("%s sets no option: it is empty, or holds only comments.", os.fspath(path))
     for target in (options.clone(), options):
         for position, (number, command) in enumerate(commands, 1):
             try:

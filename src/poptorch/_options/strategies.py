@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from poptorch._errors import require
+from poptorch._errors import impossible, require
 from poptorch._options.base import require_type
 from poptorch.enums import AutoStage, Liveness
 from tremula.plan import Strategy
@@ -76,6 +76,9 @@ class _IExecutionStrategy:
     def backendOptions(self) -> dict[str, Any]:
         modes = (Strategy.PIPELINED, Strategy.SHARDED, Strategy.PHASED)
         return {"execution_mode": modes.index(self._kind)}
+
+    onStartTracing = impossible("PipelinedExecution.onStartTracing")
+    onEndTracing = impossible("PipelinedExecution.onEndTracing")
 
 
 class PipelinedExecution(_IExecutionStrategy):

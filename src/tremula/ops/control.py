@@ -93,7 +93,8 @@ class _Guarded(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _only_if(condition: Tensor) -> Iterator[None]:
+def only_if(condition: Tensor) -> Iterator[None]:
+    """What is captured inside fails, writes and calls the host only where ``condition`` holds."""
     outer = _guard.get()
     token = _guard.set(condition if outer is None else outer & condition)
     try:
@@ -160,9 +161,9 @@ def cond(
         return _run(body, _copies(inputs), "A branch")
     taken = condition.reshape(()) != 0
     then_inputs, else_inputs = _copies(then_inputs), _copies(else_inputs)
-    with _only_if(taken):
+    with only_if(taken):
         first = _run(then_body, then_inputs, "A branch")
-    with _only_if(~taken):
+    with only_if(~taken):
         second = _run(else_body, else_inputs, "A branch")
     if _shapes(first) != _shapes(second):
         raise CaptureError(

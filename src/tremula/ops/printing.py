@@ -88,18 +88,22 @@ def _printed(x: Tensor, title: str, layout: Format) -> Tensor:
 
 class _Print(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, title: str, gradient: bool, layout: Format) -> Tensor:
-        context.settings = (title, gradient, layout)
+    def forward(
+        context: Any, x: Tensor, title: str, gradient_title: str | None, layout: Format
+    ) -> Tensor:
+        context.settings = (gradient_title, layout)
         return _printed(x, title, layout)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        title, wanted, layout = context.settings
-        if wanted:
-            gradient = _printed(gradient, f"{title}_gradient", layout)
-        return gradient, None, None, None
+        title, layout = context.settings
+        return gradient if title is None else _printed(gradient, title, layout), None, None, None
 
 
-def print_tensor(x: Tensor, title: str, gradient: bool, layout: Format) -> Tensor:
+def print_tensor(
+    x: Tensor, title: str, gradient: bool, layout: Format, gradient_title: str | None = None
+) -> Tensor:
     """``x``, printed to standard error whenever the result is needed."""
-    return _Print.apply(x, title, gradient, layout)
+    if gradient_title is None:
+        gradient_title = f"{title}_gradient"
+    return _Print.apply(x, title, gradient_title if gradient else None, layout)

@@ -61,6 +61,19 @@ ENTRIES: tuple[Entry, ...] = (
     *_impossible("", "accessAttributes", "A registered custom operator is passed its attributes."),
     *_impossible("", "getIpuTensorId", "Tensors have no IPU ids. Use Python's id()."),
     *_impossible("", "importPoptorchMetadataFromFile", "Use poptorch.load()."),
+    *_impossible("", "poptorchAtExit", "Remove the call: IPUs are freed when the process ends."),
+    *_impossible("", "registerGeometricCustomArgParsers", "Use registerCustomArgParser()."),
+    *(
+        entry
+        for strategy in ("Pipelined", "Sharded", "ParallelPhased", "SerialPhased")
+        for entry in _impossible(
+            f"{strategy}Execution",
+            "onEndTracing onStartTracing",
+            "Use registerPreCompileHook() and registerPostCompileHook().",
+        )
+    ),
+    *_semantic("", "LegacyBeginBlockFn"),
+    *_semantic("Options.Popart", "checkIsFrozen"),
     *_impossible("CPU", "execute registerPersistentData", "Call the CPU object itself."),
     *_semantic("Block", "start useAutoId"),
     *_semantic("Stage", "blocks ipu"),
@@ -99,11 +112,13 @@ ENTRIES: tuple[Entry, ...] = (
     *_semantic("Options", "useIpuModel", "Runs on the CPU without taking IPUs from the pool."),
     *_hints(
         "Options",
-        """appendToLocationExcludes disableModuleNamescope logDir maxRepeatLogs modelName
+        """appendToLocationExcludes disableModuleNamescope logDir maxRepeatLogs
         setAvailableMemoryProportion sourceLocationExcludes syncPattern""",
     ),
     *_hints("Options", "enableStableNorm", "The stable form is always used."),
-    *_hints("Options", "enableProfiling", "Warns that no PopVision profile is written."),
+    *_semantic("Options", "enableProfiling", "Writes Tremula's report, not PopVision's profile."),
+    *_semantic("Options", "modelName", "Names the report and its folder."),
+    *_semantic("Options.Popart", "setEngineOptions", "All but the autoReport keys are hints."),
     *_hints("Options", "logCycleCount", "There are no IPU cycles to count."),
     *_semantic("Options", "anchorTensor", "Activations are named after their modules."),
     *_semantic(
@@ -118,7 +133,7 @@ ENTRIES: tuple[Entry, ...] = (
     *_hints("Options.Precision", "halfFloatCasting runningStatisticsAlwaysFloat", "Deprecated."),
     *_hints("Options.Jit", "traceModel", "Deprecated."),
     *_semantic("Options.Popart", "set", "Each key has its own row."),
-    *_hints("Options.Popart", "setEngineOptions setPatterns"),
+    *_hints("Options.Popart", "setPatterns"),
     *_semantic(
         "Options.Distributed",
         "configureProcessId disable numProcesses processId setEnvVarNames",
@@ -150,7 +165,7 @@ ENTRIES: tuple[Entry, ...] = (
         load_state_dict model options setOptimizer""",
     ),
     *_semantic("PoplarExecutor", "rng_state", "Two numbers: the seed, and a position."),
-    *_semantic("PoplarExecutor", "summary", "Tremula's own."),
+    *_semantic("PoplarExecutor", "report summary", "Tremula's own."),
     *_semantic("PoplarExecutor", "compilationTime getAnchoredTensor getTensorNames"),
     *_semantic(
         "PoplarExecutor",
