@@ -5,8 +5,6 @@ import torch
 
 import poptorch
 from poptorch import MatMulSerializationMode, Stage
-from poptorch._executor.arguments import ArgsParser
-from poptorch._executor.tracing import trace
 from tests.test_poptorch.support import Regression, assert_same_weights, batch, eager_steps, twins
 
 
@@ -18,9 +16,10 @@ def three_blocks(x):
 
 
 def placement(model, strategy):
-    arguments = ArgsParser(model)([torch.ones(1, 3)], {})
-    options = poptorch.Options().setExecutionStrategy(strategy)
-    blocks = trace(model, arguments, options, False, {}).program.blocks
+    options = poptorch.Options().setExecutionStrategy(strategy).deviceIterations(8)
+    compiled = poptorch.inferenceModel(model, options.useOfflineIpuTarget())
+    compiled.compile(torch.ones(8, 3))
+    blocks = compiled._executable.program.blocks
     return [(block.stage, block.ipu, block.phase) for block in blocks]
 
 

@@ -73,6 +73,7 @@ ENTRIES: tuple[Entry, ...] = (
         )
     ),
     *_semantic("", "LegacyBeginBlockFn"),
+    *_semantic("LegacyBeginBlockFn", "forward"),
     *_semantic("Options.Popart", "checkIsFrozen"),
     *_impossible("CPU", "execute registerPersistentData", "Call the CPU object itself."),
     *_semantic("Block", "start useAutoId"),
