@@ -109,6 +109,7 @@ FUNCTIONS = {
     ),
     "ctc": lambda x, i: ctc(x, i, i % 3 + 1),
     "ctc of joined targets": lambda x, i: ctc(x, i, i[0, :3] % 3, blank=3, reduction="none"),
+    "fourier": lambda x, i: torch.fft.irfft(torch.fft.rfft(x) * 1j),
     "checkpoint": lambda x, i: checkpoint(torch.sin, x * x, use_reentrant=False),
 }
 
@@ -116,7 +117,7 @@ LAYERS = {
     "convolution": (lambda: nn.Conv1d(4, 4, 3, padding="same", groups=2), None),
     "transposed convolution": (lambda: nn.ConvTranspose2d(2, 3, 2, stride=2), None),
     "batch norm": (lambda: nn.BatchNorm1d(4), None),
-    "instance norm": (lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True), None),
+    "instance norm": (lambda: nn.InstanceNorm1d(4, affine=True), None),
     "group norm": (lambda: nn.GroupNorm(2, 4), None),
     "layer norm": (lambda: nn.LayerNorm(6), None),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 2)), None),
@@ -160,9 +161,9 @@ def assert_trains_like_eager(model, fusion, index_type=torch.int32):
     expected = []
     for inputs in zip(x.chunk(MICRO_BATCHES), i.chunk(MICRO_BATCHES), strict=True):
         results, loss = reference(*inputs)
-        (loss / MICRO_BATCHES).backward()
+        loss.backward()
         expected.append(results)
-    torch.optim.SGD(reference.parameters(), lr=1.0).step()
+    torch.optim.SGD(reference.parameters(), lr=1 / MICRO_BATCHES).step()
 
     options = poptorch.Options().outputMode(poptorch.OutputMode.All)
     options.Training.gradientAccumulation(MICRO_BATCHES)

@@ -11,19 +11,19 @@ import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch._C import _functorch
 
-from tremula._torch.tracing import Tracer
+from tremula._torch.tracing import CPU, Tracer
 from tremula.graph import Graph, Key, call
 
 PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 """What ``pack_padded_sequence`` and ``pad_packed_sequence`` call."""
 
 
-def functionalize(graph: Graph) -> Graph:
+def functionalize(graph: Graph, device: torch.device = CPU) -> Graph:
     """Remove in-place operators. A changed input becomes an output with the same key."""
     operators: list[Any] = [n.target for n in graph.nodes if n.target is not operator.getitem]
     if not any(op._schema.is_mutable for op in operators):
         return graph.extract(graph.outputs)
-    tracer = Tracer()
+    tracer = Tracer(device)
 
     def load(key: Key) -> Tensor:
         if key in graph.constants:

@@ -209,6 +209,10 @@ class Tracer(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if op is aten.lift_fresh.default and not is_fake(args[0]):
                 return self._literal(args[0])
+            if op is aten._conj.default and not isinstance(args[0], Tensor):  # From ``z * 1j``.
+                return self.record(
+                    aten.scalar_tensor.default, args[0].conjugate(), dtype=torch.cfloat
+                )
             return self.dispatch(op, args, kwargs or {})
 
     def _literal(self, tensor: Tensor) -> Tensor:

@@ -69,6 +69,11 @@ def _take_along_dim(function: Any, input: Tensor, indices: Tensor, dim: int | No
     return function(input, _widen_labels(indices), dim)
 
 
+def _masked_select(function: Any, input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask.bool()]
+
+
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         if not is_known(tensor):
@@ -111,6 +116,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_PROMOTING, _promoting),
     **dict.fromkeys(_FOLLOWING_INPUT, _following_input),
     **dict.fromkeys(_named("take_along_dim"), _take_along_dim),
+    **dict.fromkeys(_named("masked_select"), _masked_select),
     **dict.fromkeys(_named("bincount"), _bincount),
     **recurrent.HANDLERS,
     F.one_hot: _one_hot,

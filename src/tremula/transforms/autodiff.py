@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from tremula.graph import Key, Spec, value
 from tremula.plan import Grouping, Keep
@@ -14,6 +14,7 @@ from tremula.transforms.fuse import catch_up
 from tremula.transforms.lanes import Laned, Value, like, unwrap
 from tremula.transforms.layout import DYNAMIC_SCALE, at_least_float
 from tremula.transforms.lower import Lowering
+from tremula.transforms.recompute import Origin
 from tremula.transforms.routine import Builder
 
 
@@ -43,17 +44,16 @@ class SegmentPass:
         self._state: dict[str, Tensor] = {}
         self._leaves: dict[Key, Tensor] = {}
         self._results: dict[Key, Value] = {}
-        self.snapshots: set[fx.Node] = set()
-        """Copies of what the forward pass overwrites, which the backward pass cannot redo."""
 
     def forward(self) -> None:
         graph = self._segment.graph
         names = [key.name for key in graph.inputs if key.kind == "state"]
-        self._state = self._builder.whole_state(names)
-        self._results = self._lowering.run(graph, self._load)
-        for key, result in self._results.items():
-            if key != LOSS:
-                self._store(key, like(result, unwrap(result).detach()))
+        with self._builder.tracer.noting(Origin.FORWARD):
+            self._state = self._builder.whole_state(names)
+            self._results = self._lowering.run(graph, self._load)
+            for key, result in self._results.items():
+                if key != LOSS:
+                    self._store(key, like(result, unwrap(result).detach()))
 
     def backward(self) -> dict[str, Tensor]:
         """Returns the weights' gradients: scaled, and summed over the lanes."""
@@ -123,8 +123,8 @@ class SegmentPass:
         if key.kind == "state" and key.name in self._slopes:
             return torch.zeros_like(x[0])  # Leaves the update's constant term.
         if key in program.graph.outputs:
-            x = x.clone()
-            self.snapshots.add(self._builder.tracer.node(x))
+            with self._builder.tracer.noting(Origin.SNAPSHOT):
+                x = x.clone()
         if key.kind == "input":
             grouping = self._layout.input_grouping(key.name)
             return lanes.from_grid(self._for_replicas(x, grouping, range(lanes.replicas)))

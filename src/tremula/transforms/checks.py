@@ -5,6 +5,7 @@ and replaced by a harmless one, and the graph gains a ``Key("check", n)`` output
 an offending value, or ``PASSED``.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -175,21 +176,35 @@ _RULES: dict[Any, Rule] = {
 }
 
 
-def _finite(values: Any) -> Tensor | None:
-    flags = [t.detach().isfinite().all() for t in tensors_in(values) if t.is_floating_point()]
-    return torch.stack(flags).all() if flags else None
+_ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
+_UNINITIALISED = (aten.empty_like, aten.new_empty, aten.new_empty_strided)
+
+
+def _any(test: Callable[[Tensor], Tensor], values: Any) -> Tensor | None:
+    flags = [test(t.detach()).any() for t in tensors_in(values) if t.is_floating_point()]
+    return torch.stack(flags).any() if flags else None
 
 
 def _check_floats(checker: _Checker, node: fx.Node, operands: Any, result: Any) -> None:
-    before, after = _finite(operands), _finite(result)
-    fills = any(isinstance(a, float) and abs(a) == float("inf") for a in node.args)
-    if before is not None and after is not None and not fills:
-        checker.require(
-            after | ~before,
-            0,
-            f"Floating point exception: {node.target} made NaN or infinity from finite operands. "
-            "Check them for a zero divisor, a negative root or logarithm, or an overflow.",
-        )
+    """IEEE 754's exceptions: invalid operation, division by zero, and overflow."""
+    family = getattr(node.target, "overloadpacket", None)
+    had_nan = _any(torch.isnan, operands)
+    if had_nan is None or family in _UNINITIALISED:
+        return
+    if family in _ORDERINGS:
+        message = f"Floating point exception: {node.target} compared NaN. Check its operands."
+        checker.require(~had_nan, 0, message)
+    has_nan = _any(torch.isnan, result)
+    if has_nan is None or any(isinstance(a, float) and not math.isfinite(a) for a in node.args):
+        return
+    had_infinity, has_infinity = _any(torch.isinf, operands), _any(torch.isinf, result)
+    assert had_infinity is not None and has_infinity is not None
+    checker.require(
+        had_nan | ~(has_nan | (has_infinity & ~had_infinity)),
+        0,
+        f"Floating point exception: {node.target} made NaN or infinity. Check its operands for "
+        "a zero divisor, a negative root or logarithm, an overflow, or an infinity.",
+    )
 
 
 def add_checks(program: Program, floats: bool) -> tuple[Program, tuple[Check, ...]]:

@@ -128,7 +128,7 @@ def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Sta
         passes = SegmentPass(builder, index, fusion.slopes, crossings)
         with tracer.active(gradients=training):
             passes.forward()
-            forward_outputs, forward_nodes = list(builder.outputs), set(tracer.graph.nodes)
+            forward_outputs = list(builder.outputs)
             gradients = passes.backward() if training else {}
         with tracer.active(gradients=False):
             if whole_step:
@@ -142,10 +142,7 @@ def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Sta
             name = "step" if whole_step else f"segment {index}"
             forward[segment.stage].append(builder.finish(name))
             continue
-        joint = tracer.finish(builder.outputs, prune=False)
-        early, late = split_passes(
-            joint, forward_outputs, forward_nodes, passes.snapshots, segment.recompute, index
-        )
+        early, late = split_passes(builder.graph(), forward_outputs, segment.recompute, index)
         forward[segment.stage].append(Routine.of(f"forward {index}", early, device, layout))
         if late.outputs:
             backward[segment.stage].insert(0, Routine.of(f"backward {index}", late, device, layout))

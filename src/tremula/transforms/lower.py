@@ -155,6 +155,15 @@ def _masked_assignment(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value 
     return lowering.lanes.map(assign, a["self"], a["indices"][-1], a["values"])
 
 
+def _part_assignment(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value | None:
+    """``x[i] = y`` and ``x[i:j] = y``. PyTorch's rule gives the first a wrong gradient."""
+    whole, part, axis, *position = a.values()
+    if not laned_in((whole, part)):
+        return None
+    operands = map(lowering.lanes.spread, (whole, part))
+    return Laned(call(node, (*operands, axis + (axis >= 0), *position), {}))
+
+
 def _as_strided(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value:
     """The strides refer to the layout at capture, which may have changed. Gather instead."""
     old = value(node.all_input_nodes[0])
@@ -270,6 +279,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.native_batch_norm.default: _fixed_batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.index_put.default: _masked_assignment,
+    aten.select_scatter.default: _part_assignment,
+    aten.slice_scatter.default: _part_assignment,
     aten.as_strided.default: _as_strided,
     primitives.batch_norm.default: _batch_norm,
     primitives.with_gradient.default: _with_gradient,

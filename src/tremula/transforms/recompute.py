@@ -1,5 +1,6 @@
 """Parts a segment's forward pass from its backward pass, with a stash between them."""
 
+import enum
 from collections.abc import Collection
 
 from torch import Tensor, fx
@@ -10,13 +11,16 @@ from tremula.ops import primitives
 _HOST_CALL = primitives.host_call.default
 
 
+class Origin(enum.Enum):
+    """The note on each node of the forward pass, in a graph of both passes."""
+
+    FORWARD = enum.auto()
+    SNAPSHOT = enum.auto()
+    """A copy of what the forward pass overwrites, which the backward pass cannot make again."""
+
+
 def split_passes(
-    joint: Graph,
-    forward_outputs: Collection[Key],
-    forward_nodes: Collection[fx.Node],
-    snapshots: Collection[fx.Node],
-    recompute: bool,
-    label: int,
+    joint: Graph, forward_outputs: Collection[Key], recompute: bool, label: int
 ) -> tuple[Graph, Graph]:
     """The forward graph, which also returns the stash, and the backward graph, which reads it.
 
@@ -24,6 +28,8 @@ def split_passes(
     by running the forward pass again. Views, and whatever follows from the weights alone, are
     always made again: stashing them would keep a copy for each micro-batch in flight.
     """
+    forward_nodes = {node for node in joint.nodes if node.meta["note"] is Origin.FORWARD}
+    snapshots = {node for node in joint.nodes if node.meta["note"] is Origin.SNAPSHOT}
     per_chunk = [n for k, n in joint.inputs.items() if k.kind in ("input", "cut", "random")]
     varying = descendants([*per_chunk, *snapshots])
 
@@ -32,7 +38,7 @@ def split_passes(
             return True
         if node in forward_nodes and any(n.target is _HOST_CALL for n in node.all_input_nodes):
             return True  # It may have side effects, so it must not run again.
-        if recompute or node not in forward_nodes or node.op == "placeholder":
+        if recompute or node not in forward_nodes:
             return False
         return node in varying and not is_view(node) and isinstance(value(node), Tensor)
 

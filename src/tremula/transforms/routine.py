@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tremula._torch.functional import functionalize
 from tremula._torch.tracing import Tracer
 from tremula.graph import Graph, Key, Spec, value
 from tremula.ops import random_bits
@@ -82,8 +83,12 @@ class Builder:
         group = self.layout.group_index[weight]
         return self._coefficients.setdefault(group, _GroupCoefficients(self, group))
 
+    def graph(self) -> Graph:
+        """Some of PyTorch's derivatives write in place through views, which pruning would lose."""
+        return functionalize(self.tracer.finish(self.outputs, prune=False), self.tracer.device)
+
     def finish(self, name: str) -> Routine:
-        return Routine.of(name, self.tracer.finish(self.outputs), self.tracer.device, self.layout)
+        return Routine.of(name, self.graph(), self.tracer.device, self.layout)
 
 
 def _weight_of(key: Key) -> str:
