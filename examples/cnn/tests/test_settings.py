@@ -38,13 +38,13 @@ def test_the_shipped_configurations_parse(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_override_a_configuration(tmp_path, encoding):
     text = (
-        "a:\r\n  precision: 32.32\r\n  lr: 1e-3\r\n  epoch: 010\r\n  micro-batch-size: 4\r\n"
+        "a:\r\n  norm_type: GROUP\r\n  precision: 32.32\r\n  lr: 1e-3\r\n  epoch: 010\r\n  micro-batch-size: 4\r\n"
         "  pipeline_splits: layer3\r\n  half_partial: yes\r\n  eight_bit_io: true\r\n"
     )
     args = configured(tmp_path, text.encode(encoding), "--micro-batch-size=2", "--no-half-partial")
     assert (args.precision, args.lr, args.epoch) == ("32.32", 0.001, 10)
     assert (args.pipeline_splits, args.eight_bit_io) == (["layer3"], True)
-    assert (args.micro_batch_size, args.half_partial) == (2, False)
+    assert (args.micro_batch_size, args.half_partial, args.norm_type) == (2, False, "group")
 
 
 @pytest.mark.parametrize(
