@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from popart._optimizers import *
     from popart._options import *
     from popart._patterns import *
+    from popart._poplar_only import *
     from popart._step_io import *
     from popart._tensor_info import *
     from popart._variables import *
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _MODULES = (  # The lightest come first.
     *("_enums", "_errors", "_names", "_version", "_logging", "_patterns", "_data_flow"),
     *("_devices", "_optimizers", "_variables", "_locations", "_options", "_tensor_info"),
-    *("_step_io", "session", "_builder"),
+    *("_step_io", "_poplar_only", "session", "_builder"),
 )
 
 

@@ -25,10 +25,6 @@ __all__ = [
 _IO = enums.ExecutionPhaseIOSchedule
 
 
-def _new(kind: Any) -> Any:
-    return field(default_factory=kind)
-
-
 @dataclass
 class AccumulateOuterFragmentSettings(Settings):
     schedule: enums.AccumulateOuterFragmentSchedule = enums.AccumulateOuterFragmentSchedule.Serial
@@ -163,19 +159,29 @@ class SessionOptions(Settings):
 
     # Placement and memory
     virtualGraphMode: enums.VirtualGraphMode = enums.VirtualGraphMode.Off
-    virtualGraphSplitRatios: list[float] = _new(list)
+    virtualGraphSplitRatios: list[float] = field(default_factory=list)
     enablePipelining: bool = False
     createImplicitPipeliningFwdOnlyProgram: bool = False
-    executionPhaseSettings: ExecutionPhaseSettings = _new(ExecutionPhaseSettings)
+    executionPhaseSettings: ExecutionPhaseSettings = field(default_factory=ExecutionPhaseSettings)
     autoRecomputation: enums.RecomputationType = enums.RecomputationType.NoRecompute
-    activationTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    weightTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    optimizerStateTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    accumulatorTensorLocationSettings: TensorLocationSettings = _new(TensorLocationSettings)
-    tensorLocationSettingsOverride: dict[str, TensorLocation] = _new(dict)
+    activationTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    weightTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    optimizerStateTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    accumulatorTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    tensorLocationSettingsOverride: dict[str, TensorLocation] = field(default_factory=dict)
 
     # Numbers
-    automaticLossScalingSettings: AutomaticLossScalingSettings = _new(AutomaticLossScalingSettings)
+    automaticLossScalingSettings: AutomaticLossScalingSettings = field(
+        default_factory=AutomaticLossScalingSettings
+    )
     enableFloatingPointChecks: bool = False
     enableStochasticRounding: bool = False
     enableLoadAndOffloadRNGState: bool = False
@@ -184,33 +190,35 @@ class SessionOptions(Settings):
 
     # Weights and compilation
     constantWeights: bool = True
-    updatableNamedBuffers: list[str] = _new(list)
+    updatableNamedBuffers: list[str] = field(default_factory=list)
     disableOptimizerStateTensorStreams: bool = False
     compileEngine: bool = True
-    enableEngineCaching: bool = _new(lambda: bool(_cache_folder()))
-    cachePath: str = _new(lambda: _cache_folder() or "session_cache")
-    Tremula: _TremulaOptions = _new(_TremulaOptions)
+    enableEngineCaching: bool = field(default_factory=lambda: bool(_cache_folder()))
+    cachePath: str = field(default_factory=lambda: _cache_folder() or "session_cache")
+    Tremula: _TremulaOptions = field(default_factory=_TremulaOptions)
 
     # Impossible without Poplar
-    customCodelets: list[str] = _new(list)
-    experimentalSettings: ExperimentalSettings = _new(ExperimentalSettings)
+    customCodelets: list[str] = field(default_factory=list)
+    experimentalSettings: ExperimentalSettings = field(default_factory=ExperimentalSettings)
 
     # Hints
     _enableRngStateManagement: bool = False
-    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = _new(
-        AccumulateOuterFragmentSettings
+    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = field(
+        default_factory=AccumulateOuterFragmentSettings
     )
     aliasZeroCopy: bool = False
-    autodiffSettings: AutodiffSettings = _new(AutodiffSettings)
-    batchSerializationSettings: BatchSerializationSettings = _new(BatchSerializationSettings)
-    bufferingDepthMap: dict[str, int] = _new(dict)
-    convolutionOptions: dict[str, str] = _new(dict)
+    autodiffSettings: AutodiffSettings = field(default_factory=AutodiffSettings)
+    batchSerializationSettings: BatchSerializationSettings = field(
+        default_factory=BatchSerializationSettings
+    )
+    bufferingDepthMap: dict[str, int] = field(default_factory=dict)
+    convolutionOptions: dict[str, str] = field(default_factory=dict)
     customCodeletCompileFlags: str = ""
     decomposeGradSum: bool = False
     defaultBufferingDepth: int = 1
     delayVarUpdates: bool = True
     disableGradAccumulationTensorStreams: bool = False
-    dotChecks: set[str] = _new(set)
+    dotChecks: set[str] = field(default_factory=set)
     dotOpNames: bool = False
     enableConstantFoldingOfMultipleConsumers: bool = True
     enableEfficientOverlapIOTopoCons: bool = False
@@ -224,23 +232,23 @@ class SessionOptions(Settings):
     enablePrefetchDatastreams: bool = True
     enableStableNorm: bool = False
     enableVariablesCaching: bool = True
-    engineOptions: dict[str, str] = _new(dict)
+    engineOptions: dict[str, str] = field(default_factory=dict)
     ensureFp32LossScaleTensor: bool = False
     explicitRecomputation: bool = False
     exportPoplarComputationGraph: bool = False
     exportPoplarVertexGraph: bool = False
     finalDotOp: int = 10000
     firstDotOp: int = 0
-    gclOptions: dict[str, str] = _new(dict)
+    gclOptions: dict[str, str] = field(default_factory=dict)
     groupHostSync: bool = False
-    hardwareInstrumentations: set[enums.Instrumentation] = _new(
-        lambda: {enums.Instrumentation.Outer}
+    hardwareInstrumentations: set[enums.Instrumentation] = field(
+        default_factory=lambda: {enums.Instrumentation.Outer}
     )
     instrumentWithHardwareCycleCounter: bool = False
     kahnTieBreaker: str = "greedy"
     logDir: str = ""
-    lstmOptions: dict[str, str] = _new(dict)
-    matmulOptions: dict[str, str] = _new(dict)
+    lstmOptions: dict[str, str] = field(default_factory=dict)
+    matmulOptions: dict[str, str] = field(default_factory=dict)
     mergeVarUpdate: enums.MergeVarUpdateType = enums.MergeVarUpdateType.Off
     mergeVarUpdateMemThreshold: int = 1000000
     numIOTiles: int = 0
@@ -251,10 +259,10 @@ class SessionOptions(Settings):
     partialsTypeMatMuls: str = ""
     rearrangeAnchorsOnHost: bool = True
     rearrangeStreamsOnHost: bool = False
-    replicatedCollectivesSettings: ReplicatedCollectivesSettings = _new(
-        ReplicatedCollectivesSettings
+    replicatedCollectivesSettings: ReplicatedCollectivesSettings = field(
+        default_factory=ReplicatedCollectivesSettings
     )
-    reportOptions: dict[str, str] = _new(dict)
+    reportOptions: dict[str, str] = field(default_factory=dict)
     scheduleNonWeightUpdateGradientConsumersEarly: bool = False
     separateCallOpPdfs: bool = True
     serializedPoprithmsShiftGraphsDir: str = ""

@@ -25,13 +25,13 @@ def place(graph: Graph, options: SessionOptions, ipus: int) -> dict[Node, Block]
     by_hand = any(n.annotations.get(names.RECOMPUTE) == RecomputeType.Recompute for n in nodes)
     if automatic and by_hand and phases < 2:
         raise popart_exception("A mixture of auto and manual recomputation is not supported")
-    if options.enablePipelining and (mode is VirtualGraphMode.Off or ipus == 1):
-        if mode is VirtualGraphMode.Off or not options.enableExplicitMainLoops:
-            raise popart_exception(
-                f"Pipelining requires more than 1 IPU (currently {ipus}) and the "
-                f"'virtualGraphMode' session option to not be VirtualGraphMode::Off (currently "
-                f"VirtualGraphMode::{mode.name})."
-            )
+    too_few = ipus == 1 and not options.enableExplicitMainLoops
+    if options.enablePipelining and (mode is VirtualGraphMode.Off or too_few):
+        raise popart_exception(
+            f"Pipelining requires more than 1 IPU (currently {ipus}) and the "
+            f"'virtualGraphMode' session option to not be VirtualGraphMode::Off (currently "
+            f"VirtualGraphMode::{mode.name})."
+        )
     if mode is VirtualGraphMode.Off or not nodes:
         return {}
     if mode is VirtualGraphMode.ExecutionPhases:
@@ -110,7 +110,7 @@ def _automatic(graph: Graph, options: SessionOptions, ipus: int) -> list[int]:
     shares = options.virtualGraphSplitRatios or [1.0] * ipus
     if len(shares) != ipus or not min(shares) > 0:
         raise popart_exception(
-            f"virtualGraphSplitRatios needs a positive number for each of {ipus} IPUs, not {shares}."
+            f"virtualGraphSplitRatios needs {ipus} positive numbers, one an IPU, not {shares}."
         )
     if len(graph.steps) < ipus:
         raise popart_exception(

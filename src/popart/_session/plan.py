@@ -17,8 +17,10 @@ from popart._errors import popart_exception
 from popart._locations import TensorLocation, TensorLocationSettings
 from popart._logging import log
 from popart._options import SessionOptions
+from popart._session.hints import fields
 from tremula.plan import Location, Plan, Reduction, Strategy
-from tremula.sdk.session_options import SESSION_OPTIONS
+from tremula.sdk.entry import Effect
+from tremula.sdk.popart_names import OPTIONS
 
 _FORWARD_ONLY = "Implicit pipelining forward-only program is not supported "
 
@@ -68,15 +70,13 @@ def check_options(options: SessionOptions, training: bool) -> None:
         "Out of range value for 'thresholdUpperCountProportion'. It must be in [0, 1].": (
             scaling.enabled and not 0 <= scaling.thresholdUpperCountProportion <= 1
         ),
-        f"customCodelets: {SESSION_OPTIONS['customCodelets'].note}": options.customCodelets,
-        "customTransformApplierSettings names transforms of Poplar's IR, which Tremula does not "
-        "have. Change the ONNX model instead.": (
-            options.experimentalSettings.customTransformApplierSettings
-        ),
     }
     for message, found in faults.items():
         if found:
             raise popart_exception(message)
+    for name, value in fields(options):
+        if OPTIONS[name].effect is Effect.IMPOSSIBLE and value:
+            raise popart_exception(f"The session option {name} cannot work. {OPTIONS[name].note}")
     if options.replicatedGraphCount > 1 and not options.enableReplicatedGraphs:
         log.warn("replicatedGraphCount has no effect unless enableReplicatedGraphs is set.")
 

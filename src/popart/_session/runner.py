@@ -1,5 +1,6 @@
 """Feeds an Executable from a step's IO, and delivers its anchors."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from popart._dialect import broadcast_inputs
 from popart._enums import AnchorReturnTypeId, SyntheticDataMode
 from popart._errors import popart_runtime_error, poplar_application_runtime_error
-from popart._session.anchors import SCALARS, Anchor, accumulated
+from popart._session.anchors import FINAL_LOSS_SCALE, SCALARS, Anchor, accumulated
 from popart._session.model import Model, numpy_type
 from popart._session.optimizer import Binding
 from popart._session.weights import HostWeights, read_device, write_device
@@ -19,7 +20,7 @@ from popart._tensor_info import NUMPY_TYPES, TensorInfo
 from tremula.errors import InputError
 from tremula.onnx import from_numpy, to_numpy
 from tremula.plan import Grouping, Plan, Reduction
-from tremula.program import Program
+from tremula.program import LOSS, Program
 from tremula.runtime.executable import Executable
 
 _STOPS = ("Abort Program", "Floating point exception")
@@ -86,6 +87,18 @@ class Runner:
         new.step, new.rng_state, new.dynamic_scale = old.step, old.rng_state, old.dynamic_scale
         self.executable, self._stepwise = new, True
 
+    def without_training(self) -> "Runner":
+        """A runner of the forward pass alone, with state of its own."""
+        for anchor in self._anchors:
+            if anchor.kind != "tensor":
+                raise popart_runtime_error(f"The forward pass alone has no '{anchor.name}'.")
+        graph, other = self._program.graph, copy.copy(self)
+        graph = graph.extract({key: node for key, node in graph.outputs.items() if key != LOSS})
+        other._program = replace(self._program, graph=graph, parameters=frozenset())
+        other._plan, other._binding = replace(self._plan, optimizer=None), None
+        other.executable = other._executable(self._weights.tensors, self._stepwise)
+        return other
+
     def run(self, io: IStepIO) -> None:
         io._check(self.inputs, self.outputs, self._unused)
         calls = self._batches if self._stepwise else 1
@@ -121,7 +134,7 @@ class Runner:
         """Run one call, and return what it gives each anchor."""
         executable, plan = self.executable, self.executable.plan
         others = self._anchors[len(self._program.outputs) :]
-        scale = np.float32(executable.loss_scale if others else 1)
+        final_scale = executable.loss_scale if others else None
         values = self._call(inputs)
         for index, anchor in enumerate(self._anchors[: len(values)]):
             if anchor.kind == "accumulated":
@@ -134,10 +147,12 @@ class Runner:
         state = read_device(executable, self._binding, [anchor.subject for anchor in others])
         for anchor in others:
             if anchor.kind == "scalar":
-                x = torch.tensor(SCALARS[anchor.name](self._binding.hyper[0], scale))
-            else:
-                x = state[anchor.subject] if anchor.subject in state else None
-                x = self._weights.get(anchor.subject) if x is None else x
+                scale = final_scale if anchor.name == FINAL_LOSS_SCALE else self._binding.loss_scale
+                x = torch.tensor(SCALARS[anchor.name](self._binding.hyper[0], np.float32(scale)))
+            elif anchor.subject in state:
+                x = state[anchor.subject]
+            else:  # No anchor or loss depends on this weight.
+                x = self._weights.get(anchor.subject)
             x = self._weights.per_replica(anchor.subject, x, range(first, first + plan.replicas))
             every = x.expand(plan.iterations, plan.accumulation, *x.shape)
             values.append(anchor.thinned(every, self._stepwise))

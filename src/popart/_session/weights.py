@@ -134,13 +134,19 @@ class HostWeights:
             if self._binding is not None and name in self._binding.steps:
                 if not 0 <= float(x) < math.inf:
                     raise popart_runtime_error(f"'{name}' counts updates, but is {float(x)}.")
-            elif name in self._used and name not in self.tensors:
-                if to_numpy(x).tobytes() != to_numpy(self.get(name)).tobytes():
-                    raise popart_runtime_error(
-                        f"'{name}' is a constant of the compiled model, so it cannot change. "
-                        "Make a new session from the model that has the new value."
-                    )
-        self.tensors |= {n: x for n, x in new.items() if n in self.tensors or n not in self._used}
+            elif self._is_constant(name) and not _same(x, self.get(name)):
+                raise popart_runtime_error(
+                    f"'{name}' is a constant of the compiled model, so it cannot change. "
+                    "Make a new session from the model that has the new value."
+                )
+        self.tensors |= {name: x for name, x in new.items() if not self._is_constant(name)}
+
+    def _is_constant(self, name: str) -> bool:
+        return name in self._used and name not in self.tensors
+
+
+def _same(x: Tensor, y: Tensor) -> bool:
+    return to_numpy(x).tobytes() == to_numpy(y).tobytes()
 
 
 def _described(x: Tensor) -> str:
