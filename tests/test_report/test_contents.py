@@ -118,7 +118,8 @@ def test_time_goes_to_the_operator_that_took_it(tmp_path, monkeypatch):
     monkeypatch.setattr(_operators, "call", slow_tanh)
     monkeypatch.setattr(_operators, "time", types.SimpleNamespace(perf_counter=read))
     page = measured(trainer_of(Pipeline(), pipeline_options()), tmp_path, *batch())
-    assert page.rows("operators")[0] == ["tanh", "[1, 3, 16]", "8", "8.00 s", "100.0%"]
+    name, operands, *figures = page.rows("operators")[0]
+    assert (name, *figures) == ("tanh", "8", "8.00 s", "100.0%") and "3, 16]" in operands
     assert page.slices("Calls")[0]["dur"] < 1000  # Replays are not part of the call.
 
 

@@ -38,7 +38,8 @@ def test_the_shipped_configurations_parse(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_override_a_configuration(tmp_path, encoding):
     text = (
-        "a:\r\n  norm_type: GROUP\r\n  precision: 32.32\r\n  lr: 1e-3\r\n  epoch: 010\r\n  micro-batch-size: 4\r\n"
+        "a:\r\n  norm_type: GROUP\r\n  precision: 32.32\r\n"
+        "  lr: 1e-3\r\n  epoch: 010\r\n  micro-batch-size: 4\r\n"
         "  pipeline_splits: layer3\r\n  half_partial: yes\r\n  eight_bit_io: true\r\n"
     )
     args = configured(tmp_path, text.encode(encoding), "--micro-batch-size=2", "--no-half-partial")
