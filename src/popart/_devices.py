@@ -108,17 +108,17 @@ class DeviceInfo:
             if obstacle := self._try_attach(self._timeout):
                 raise popart_runtime_error(f"Failed to attach to device. {obstacle}")
             with translated():
-                executable.attach(self._real_devices())
+                executable.attach(self._real_devices(executable.ipus))
             self._loaded.add(executable)
 
-    def _real_devices(self) -> "list[torch.device]":
+    def _real_devices(self, count: int) -> "list[torch.device]":
         import torch
 
         if self._lease is not None:
             return list(self._lease.devices)
         hardware = self._kind in (DeviceType.Ipu, DeviceType.OfflineIpu)
         real = pool.real_devices() if hardware else (torch.device("cpu"),)
-        return [real[index % len(real)] for index in range(self._ipus)]
+        return [real[index % len(real)] for index in range(count)]
 
     def __enter__(self) -> Self:
         return self

@@ -90,8 +90,8 @@ def _parse(key: str, value: Any) -> OptimizerValue:
                 f"{value!r}."
             )
         value = OptimizerValue(value)
-    if math.isnan(value.val()):
-        raise popart_exception(f"The optimizer's {key} is not a number.")
+    if math.isnan(value.val()) or (math.isinf(value.val()) and not key.endswith("WeightNorm")):
+        raise popart_exception(f"The optimizer's {key} is not a number: {value.val()}.")
     return value
 
 

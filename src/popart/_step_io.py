@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from popart._errors import popart_exception, popart_runtime_error
+from popart._logging import log
 from popart._tensor_info import TensorInfo
 
 __all__ = ["IStepIO", "IWeightsIO", "PyStepIO", "PyStepIOCallback", "PyWeightsIO"]
@@ -106,6 +107,7 @@ class PyStepIO(IStepIO):
         }
         self._offsets: dict[tuple[str, str], int] = {}
         self._asserts = True
+        self._ignored: set[str] = set()
 
     def enableRuntimeAsserts(self, enabled: bool) -> None:
         """Without the size checks, arrays are rings: each run goes on where the last stopped."""
@@ -122,6 +124,9 @@ class PyStepIO(IStepIO):
                         f"The tensor '{name}' has been provided as one of the inputs to the "
                         f"stepIO, but the model's inputs are {list(inputs)}."
                     )
+                if name not in inputs and name not in self._ignored:
+                    self._ignored.add(name)
+                    log.warn(f"'{name}' is a weight or an unused input, so its data is not read.")
             for name in self._arrays["output"]:
                 if name not in outputs:
                     raise popart_runtime_error(

@@ -51,21 +51,21 @@ class Anchor:
     """
     subject: str
 
-    def output(self, stepwise: bool) -> Output:
+    @property
+    def output(self) -> Output:
         """What the engine keeps of the Program's output."""
-        if self.kind == "accumulated":
-            return Output()
-        thinned = self.returns.id() is Returns.EveryN and not stepwise
-        return Output(_KEEP.get(self.returns.id(), Keep.ALL), self.returns.rp() if thinned else 1)
+        keep = _KEEP.get(self.returns.id(), Keep.ALL)
+        return Output(Keep.ALL if self.kind == "accumulated" else keep)
+
+    @property
+    def period(self) -> int:
+        """As in the SDK, it counts micro-batches."""
+        return self.returns.rp() if self.returns.id() is Returns.EveryN else 1
 
     def axes(self, batches: int, accumulation: int, replicas: int) -> tuple[int, int, int]:
         if self.returns.id() in _KEEP:
             return 1, 1, replicas
-        return batches // self._period, accumulation, replicas
-
-    @property
-    def _period(self) -> int:
-        return self.returns.rp() if self.returns.id() is Returns.EveryN else 1
+        return batches // self.period, accumulation, replicas
 
     @property
     def needs_each_batch(self) -> bool:
@@ -74,20 +74,21 @@ class Anchor:
             return self.returns.id() is not Returns.Final
         return self.name == FINAL_LOSS_SCALE
 
-    def thinned(self, every: Tensor, stepwise: bool) -> Tensor:
-        """What the engine would keep, from every micro-batch's value."""
+    def kept(self, every: Tensor) -> Tensor:
+        """What the engine would keep of ``[batches, accumulation, replicas, ...]`` values."""
         match self.returns.id():
             case Returns.Final:
                 return every[-1, -1]
             case Returns.Sum:
                 return every.sum((0, 1), dtype=every.dtype)
-        return every if stepwise else every[self._period - 1 :: self._period]
+        return every
 
-    def is_due(self, batch: int, batches: int) -> bool:
-        """Whether the host gets a value after one of the batches that run one by one."""
+    def due(self, kept: Tensor, call: int, calls: int) -> Tensor:
+        """The ``[micro-batches, replicas, ...]`` that the host gets after one of a run's calls."""
         if self.returns.id() in _KEEP:
-            return batch == batches - 1
-        return (batch + 1) % self._period == 0
+            return kept[None][: 1 if call == calls - 1 else 0]
+        flat = kept.flatten(0, 1)
+        return flat[(-1 - call * len(flat)) % self.period :: self.period]
 
 
 def accumulated(gradients: Tensor, running_mean: bool) -> Tensor:

@@ -188,7 +188,7 @@ class Core:
 
     def _build(self) -> None:
         executable = self._executable
-        executable.attach(self._device._real_devices())
+        executable.attach(self._device._real_devices(executable.ipus))
         self._weights.add_optimizer_state(executable)
         self._send_weights()
         report.start_automatic(executable, self._subject)

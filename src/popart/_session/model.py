@@ -1,6 +1,6 @@
 """An ONNX model and a session's settings -> the engine's Program."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper
+from torch import Tensor
 
 from popart import _dialect as dialects
 from popart._data_flow import InputShapeInfo
@@ -17,6 +18,7 @@ from popart._logging import log
 from popart._options import SessionOptions
 from popart._tensor_info import ONNX_TYPES, TensorInfo, from_onnx_type
 from tremula import onnx as importer
+from tremula.capture import set_block
 from tremula.plan import Grouping
 from tremula.program import Block, Program
 
@@ -75,6 +77,9 @@ class Model:
         for name in options.updatableNamedBuffers:
             if name not in self.initializers:
                 raise popart_exception(f"updatableNamedBuffers: {name!r} is not an initializer.")
+        for name in options.tensorLocationSettingsOverride:
+            if not {name, name.partition("___")[2]} & self.tensors:
+                raise popart_exception(f"tensorLocationSettingsOverride: there is no {name!r}.")
         if loss is not None and loss not in self.tensors:
             raise popart_exception(f"Could not find loss tensor '{loss}' in main graph tensors")
 
@@ -114,13 +119,26 @@ class Model:
             loss = graph.named[self.loss]
             if not isinstance(loss, importer.Value) or loss.tensor.numel() != 1:
                 raise popart_exception(f"Loss tensor, '{self.loss}', must be a scalar tensor")
+        given = [n for n in (*gradients, self.loss or "") if n in graph.inputs or n in graph.state]
         return graph.capture(
             self.loss,
             list(filter(self.is_weight, graph.state)) if self.training else (),
+            taps={name: self._placing(graph, name) for name in given if self.blocks},
             gradients=gradients,
             groups={name: group for name, group in self.groups.items() if name in graph.state},
             replicas=self._replicas,
         )
+
+    def _placing(self, graph: importer.Graph, name: str) -> Callable[[Tensor], Tensor]:
+        """No node makes an input or a weight, so its gradient goes with its first reader."""
+        readers = (step for step in graph.steps if graph.named[name] in step.operands())
+        block = self.blocks[next(readers, graph.steps[0]).node]
+
+        def tap(x: Tensor) -> Tensor:
+            set_block(block)
+            return x
+
+        return tap
 
     def is_weight(self, name: str) -> bool:
         """Whether an optimiser may update a tensor."""

@@ -17,8 +17,8 @@ from tremula.program import Block
 _MOST_LISTED = 10
 
 
-def place(graph: Graph, options: SessionOptions, ipus: int) -> dict[Node, Block]:
-    """``ipus`` is the number that one replica has."""
+def place(graph: Graph, options: SessionOptions, ipus: int | None) -> dict[Node, Block]:
+    """``ipus`` is the number that one replica has, if there is a limit."""
     nodes, mode = [step.node for step in graph.steps], options.virtualGraphMode
     phases = options.executionPhaseSettings.phases
     automatic = options.autoRecomputation is not RecomputationType.NoRecompute
@@ -28,16 +28,16 @@ def place(graph: Graph, options: SessionOptions, ipus: int) -> dict[Node, Block]
     too_few = ipus == 1 and not options.enableExplicitMainLoops
     if options.enablePipelining and (mode is VirtualGraphMode.Off or too_few):
         raise popart_exception(
-            f"Pipelining requires more than 1 IPU (currently {ipus}) and the "
+            f"Pipelining requires more than 1 IPU (currently {ipus or 1}) and the "
             f"'virtualGraphMode' session option to not be VirtualGraphMode::Off (currently "
             f"VirtualGraphMode::{mode.name})."
         )
     if mode is VirtualGraphMode.Off or not nodes:
         return {}
     if mode is VirtualGraphMode.ExecutionPhases:
-        blocks = _phased(graph, options, ipus)
+        blocks = _phased(graph, options, ipus or 1)
     elif mode is VirtualGraphMode.Auto:
-        blocks = [Block(ipu, ipu) for ipu in _automatic(graph, options, ipus)]
+        blocks = [Block(ipu, ipu) for ipu in _automatic(graph, options, ipus or 1)]
     else:
         blocks = _manual(nodes, options)
     if options.enablePipelining:
@@ -178,9 +178,9 @@ def check_depth(
         )
 
 
-def check_ipus(blocks: dict[Node, Block], ipus: int) -> None:
+def check_ipus(blocks: dict[Node, Block], ipus: int | None) -> None:
     for node, block in blocks.items():
-        if block.ipu >= ipus:
+        if ipus is not None and block.ipu >= ipus:
             raise popart_exception(
                 f"{node} has been assigned to an invalid virtual graph {block.ipu}. "
                 f"numIPUs = {ipus}."

@@ -6,6 +6,7 @@ from dataclasses import replace
 from popart import _names as names
 from popart._devices import DeviceInfo
 from popart._enums import (
+    DeviceType,
     MeanReductionStrategy,
     RecomputationType,
     ReductionType,
@@ -86,7 +87,10 @@ def replicas(options: SessionOptions) -> int:
     return options.replicatedGraphCount if options.enableReplicatedGraphs else 1
 
 
-def ipus_per_replica(options: SessionOptions, device: DeviceInfo) -> int:
+def ipus_per_replica(options: SessionOptions, device: DeviceInfo) -> int | None:
+    """None on the Cpu device, which stands in for as many IPUs as a model is spread over."""
+    if device.type is DeviceType.Cpu:
+        return None
     if device.numIpus % replicas(options):
         raise popart_exception(
             "For replicated graphs, the number of IPUs must be divisible by the replication "

@@ -43,7 +43,7 @@ class Runner:
         """The first anchors are the Program's outputs, in order."""
         self._program, self._binding, self._weights = program, binding, weights
         self._anchors, self._batches = list(anchors), plan.iterations
-        self._unused = model.inputs.keys() - set(inputs)
+        self._unused = {*model.inputs, *model.initializers} - set(inputs)
         shared = broadcast_inputs(model.proto)
         groups = tuple(Grouping(plan.replicas if name in shared else 1) for name in inputs)
         self._plan = replace(plan, input_groups=groups if shared else ())
@@ -70,7 +70,7 @@ class Runner:
         plan = replace(
             self._plan,
             iterations=1 if stepwise else self._batches,
-            outputs=tuple(anchor.output(stepwise) for anchor in anchors),
+            outputs=tuple(anchor.output for anchor in anchors),
         )
         if self._binding is None:
             return Executable(self._program, plan, state)
@@ -108,10 +108,8 @@ class Runner:
             for anchor, x in zip(self._anchors, self._values(inputs), strict=True):
                 if anchor.returns.id() is AnchorReturnTypeId.Sum:
                     x = sums[anchor.name] = sums[anchor.name] + x if call else x
-                if calls == 1 or anchor.is_due(call, calls):
-                    stream = self.outputs[anchor.name]
-                    rows = x.shape[: x.dim() - len(stream.shape)].numel()
-                    io._write(stream, to_numpy(x).reshape(rows, stream.size))
+                due, stream = anchor.due(x, call, calls), self.outputs[anchor.name]
+                io._write(stream, to_numpy(due).reshape(due.shape[:2].numel(), stream.size))
 
     def run_on_synthetic_data(self, mode: SyntheticDataMode) -> None:
         """Every micro-batch has the same made-up data, and nothing is returned."""
@@ -139,7 +137,7 @@ class Runner:
         for index, anchor in enumerate(self._anchors[: len(values)]):
             if anchor.kind == "accumulated":
                 every = accumulated(values[index], plan.reduction is Reduction.RUNNING_MEAN)
-                values[index] = anchor.thinned(every, self._stepwise)
+                values[index] = anchor.kept(every)
         if not others:
             return values
         assert self._binding is not None
@@ -155,7 +153,7 @@ class Runner:
                 x = self._weights.get(anchor.subject)
             x = self._weights.per_replica(anchor.subject, x, range(first, first + plan.replicas))
             every = x.expand(plan.iterations, plan.accumulation, *x.shape)
-            values.append(anchor.thinned(every, self._stepwise))
+            values.append(anchor.kept(every))
         return values
 
 
