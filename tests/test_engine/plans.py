@@ -25,7 +25,9 @@ def _strategy(draw, stages):
         return poptorch.PipelinedExecution()
     if kind == "sharded":
         return poptorch.ShardedExecution()
-    phased = poptorch.SerialPhasedExecution if kind == "serial" else poptorch.ParallelPhasedExecution
+    phased = (
+        poptorch.SerialPhasedExecution if kind == "serial" else poptorch.ParallelPhasedExecution
+    )
     strategy = phased(*blocks)
     for index, block in enumerate(blocks):
         strategy.stage(block).ipu(0 if kind == "serial" else index % 2)

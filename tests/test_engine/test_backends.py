@@ -68,10 +68,10 @@ def test_without_a_compiler_it_warns_once(cache, monkeypatch):
 
 
 def test_failed_compilation_falls_back(cache, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError("out of disk")
 
-    monkeypatch.setattr("tremula._torch.inductor.compile_library", fail)
+    monkeypatch.setattr("tremula._torch.inductor._compile", fail)
     run = Run()
     with pytest.warns(UserWarning, match="Compilation failed.*out of disk"):
         assert run.check(mlp(), run.options("inductor")).backend == "direct"

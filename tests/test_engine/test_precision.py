@@ -86,7 +86,9 @@ def test_loss_scaling_saves_gradients_from_a_half_accumulator(scale, moves):
     model, options = Pulled(4).float(), poptorch.Options()
     options.Training.gradientAccumulation(2)
     options.Tremula.maxFusion(1)
-    optimizer = poptorch.optim.SGD(model.parameters(), 1e6, loss_scaling=scale, accum_type=torch.half)
+    optimizer = poptorch.optim.SGD(
+        model.parameters(), 1e6, loss_scaling=scale, accum_type=torch.half
+    )
     poptorch.trainingModel(model, options, optimizer)(torch.full((2,), 1e-8))
     assert model.weight.data[0].item() == pytest.approx(0.99 if moves else 1, abs=1e-4)
 

@@ -70,5 +70,11 @@ def test_same_numbers_however_it_runs():
         return torch.cat([trainer(*batch)[1] for _ in range(2)])
 
     expected = losses(fusion=1)
-    for way in ({}, {"fusion": 2}, {"merge": False}, {"checkpoints": True}, {"backend": "inductor"}):
+    for way in (
+        {},
+        {"fusion": 2},
+        {"merge": False},
+        {"checkpoints": True},
+        {"backend": "inductor"},
+    ):
         torch.testing.assert_close(losses(**way), expected, atol=1e-4, rtol=1e-4)

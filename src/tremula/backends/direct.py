@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import in_place_variant
-from tremula.backends.module import Kernel, base_of, to_fx, to_module
+from tremula.backends.module import Kernel, base_of, let_views_copy, to_fx, to_module
 from tremula.graph import Spec, value
 from tremula.transforms.routine import Routine
 
@@ -14,10 +14,7 @@ aten = torch.ops.aten
 def build(routine: Routine) -> Kernel:
     graph = to_fx(routine)
     _reuse_memory(graph)
-    for node in graph.nodes:
-        # Real kernels may choose other strides than the fake ones that were traced.
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
+    let_views_copy(graph)
     forward = to_module(graph).forward
     return lambda arguments: forward(*arguments)
 

@@ -1,48 +1,96 @@
 """Compiles a routine with Inductor: to C++ for a CPU, and to Triton for a GPU."""
 
+import contextlib
+import copy
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from tremula import __version__
 from tremula._torch import inductor
+from tremula.backends import flat, frozen, products
 from tremula.backends.cache import Cache, digest
-from tremula.backends.module import Kernel, to_fx, to_module
+from tremula.backends.module import Kernel, let_views_copy, to_fx, to_module
 from tremula.backends.native import NativeKernel
-from tremula.backends.small_products import inline_small_products
+from tremula.backends.packed_convolutions import pack_convolutions
+from tremula.graph import Key
 from tremula.transforms.routine import Routine
 
 
-class Compilation:
-    def __init__(self, routine: Routine, cache: Cache) -> None:
-        self._routine, self._cache = routine, cache
-        self._graph = to_fx(routine)
-        if routine.device.type == "cpu":
-            inline_small_products(self._graph)
-        # The code has no names of the model's, so layers that are alike share one entry.
-        code = self._graph.python_code("self").src
-        specs = list(routine.arguments.values())
-        self._key = digest(__version__, inductor.SETTINGS, code, specs, torch.get_num_threads())
+def _examples(specs: list, device: torch.device) -> list[Tensor]:
+    return list(inductor.fake_examples(lambda: [spec.empty(device) for spec in specs]))
+
+
+class GpuCompilation:
+    """Inductor keeps the result in its own cache."""
+
+    def __init__(self, routine: Routine) -> None:
+        self._routine = routine
 
     def is_cached(self) -> bool:
-        return self._routine.device.type == "cpu" and self._cache.get(self._key) is not None
+        return False
 
     def kernel(self) -> Kernel:
         routine = self._routine
-        if routine.device.type != "cpu":
-            function = inductor.compile_callable(to_module(self._graph), self._examples())
-            return lambda arguments: function(*arguments)
-        entry = self._cache.get_or_build(self._key, self._build)
-        constants = torch.load(entry / "constants.pt", weights_only=True)
-        return NativeKernel(self._cache, entry / "routine.so", constants, len(routine.results))
+        examples = _examples(list(routine.arguments.values()), routine.device)
+        function = inductor.compile_callable(to_module(to_fx(routine)), examples)
+        return lambda arguments: function(*arguments)
 
-    def _examples(self) -> list[Tensor]:
-        specs, device = self._routine.arguments.values(), self._routine.device
-        return list(inductor.fake_examples(lambda: [spec.empty(device) for spec in specs]))
+
+class CpuCompilation:
+    def __init__(self, routine: Routine, unchanging: Collection[Key], cache: Cache) -> None:
+        """``unchanging`` names the weights that only the host ever writes."""
+        self._routine, self._cache = routine, cache
+        self._graph = graph = to_fx(routine)
+        arguments = zip(routine.arguments, graph.find_nodes(op="placeholder"), strict=True)
+        weights = {node for key, node in arguments if key in unchanging}
+        let_views_copy(graph)
+        products.separate_biases(graph)
+        products.absorb_transposes(graph)
+        pack_convolutions(graph, frozen.frozen_nodes(graph, weights))
+        products.use_onednn(graph, frozen.frozen_nodes(graph, weights))
+        self._prelude = frozen.hoist(graph, weights)
+        self._specs = [*routine.arguments.values(), *self._prelude.specs]
+        # The code has no names of the model's, so layers that are alike share one entry.
+        code = graph.python_code("self").src
+        settings = (inductor.SETTINGS, inductor.CPU_SETTINGS, torch.get_num_threads())
+        self._key = digest(__version__, settings, flat.HEADER.read_text(), code, self._specs)
+
+    def is_cached(self) -> bool:
+        return self._cache.get(self._key) is not None
+
+    def kernel(self) -> Kernel:
+        entry = self._cache.get_or_build(self._key, self._build)
+        constants, arena = torch.load(entry / "constants.pt", weights_only=True)
+        results = len(self._routine.results)
+        library = entry / "routine.so"
+        return NativeKernel(self._cache, library, self._prelude, constants, arena, results)
 
     def _build(self, folder: Path) -> None:
-        library, constants = inductor.compile_library(to_module(self._graph), self._examples())
+        library, constants, arena = self._flat() or (*inductor.compile_library(*self._job()), None)
         shutil.copy(library, folder / "routine.so")
-        torch.save(constants, folder / "constants.pt")
+        torch.save((constants, arena), folder / "constants.pt")
+
+    def _flat(self) -> tuple[Path, list[Tensor], int] | None:
+        if not self._routine.results and flat.is_small(self._graph):
+            with contextlib.suppress(flat.NotFlat):
+                generated = inductor.generate(*self._job())
+                source, arena = flat.translate(generated, self._specs)
+                return inductor.compile_source(source), list(generated.constants.values()), arena
+        return None
+
+    def _job(self) -> tuple[fx.GraphModule, list[Tensor]]:
+        """Inductor changes the graph that it is given."""
+        return to_module(copy.deepcopy(self._graph)), _examples(self._specs, self._routine.device)
+
+
+Compilation = CpuCompilation | GpuCompilation
+
+
+def prepare(routine: Routine, unchanging: Collection[Key], cache: Cache) -> Compilation:
+    if routine.device.type == "cpu":
+        return CpuCompilation(routine, unchanging, cache)
+    return GpuCompilation(routine)

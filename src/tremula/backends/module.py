@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import is_view
+from tremula.graph import is_view, value
 from tremula.transforms.routine import Routine
 
 aten = torch.ops.aten
@@ -50,6 +50,31 @@ def to_fx(routine: Routine) -> fx.Graph:
         add(aten.copy_.default, arguments[key], values[key])
     graph.output(tuple(values[key] for key in routine.results))
     return graph
+
+
+def let_views_copy(graph: fx.Graph) -> None:
+    """Real kernels, and rewrites, may choose other strides than those that were traced."""
+    for node in graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+
+
+def add_node(graph: fx.Graph, op: Any, *args: Any, like: fx.Node | None = None) -> fx.Node:
+    """A call at the graph's insertion point. ``like`` has its shape, if ``op`` cannot tell."""
+    node = graph.call_function(op, args)
+    node.meta["val"] = value(like) if like else op(*fx.map_arg(args, value))
+    return node
+
+
+def replace_node(old: fx.Node, new: fx.Node) -> None:
+    """Also removes what only ``old`` needed."""
+    old.replace_all_uses_with(new)
+    unused = [old]
+    while unused:
+        node = unused.pop()
+        operands = node.all_input_nodes
+        node.graph.erase_node(node)
+        unused += (x for x in operands if not x.users and x.op != "placeholder")
 
 
 def to_module(graph: fx.Graph) -> fx.GraphModule:

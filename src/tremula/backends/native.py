@@ -7,7 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,8 +17,10 @@ from torch import Tensor
 
 from tremula._torch import inductor
 from tremula.backends.cache import Cache, digest
+from tremula.backends.frozen import Prelude
+from tremula.graph import Key, Spec
 
-_SOURCE = Path(__file__).with_name("loop.cpp")
+_SOURCES = [Path(__file__).with_name(name) for name in ("loop.cpp", "blocks.h")]
 
 
 def compiler() -> list[str] | None:
@@ -30,35 +34,36 @@ def compiler() -> list[str] | None:
 class _Phase(ctypes.Structure):
     _fields_ = (
         ("entry", ctypes.c_void_p),
-        ("arguments", ctypes.c_int64),
+        ("flat", ctypes.c_int64),
         ("repeats", ctypes.c_int64),
-        ("streams", ctypes.c_char_p),
+        ("count", ctypes.c_int64),
+        ("arguments", ctypes.POINTER(ctypes.c_int64)),
     )
-
-
-def driver_key() -> str:
-    return digest(_SOURCE.read_text())
 
 
 @functools.cache
 def _driver(cache: Cache) -> ctypes.PyDLL:
     def build(folder: Path) -> None:
-        libraries = Path(torch.__file__).with_name("lib")
-        flags = ["-O2", "-std=c++17", "-shared", "-fPIC", f"-L{libraries}"]
+        home = Path(torch.__file__).parent
+        flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"]
         if sys.platform == "darwin":
             flags += ["-undefined", "dynamic_lookup"]
-        output = ["-o", str(folder / "loop.so"), "-ltorch_cpu"]
-        command = [*(compiler() or ["c++"]), *flags, str(_SOURCE), *output]
+        output = ["-o", str(folder / "loop.so"), "-ltorch_cpu", "-lc10"]
+        command = [*(compiler() or ["c++"]), *flags, str(_SOURCES[0]), *output]
         subprocess.run(command, check=True, capture_output=True)
 
-    # A PyDLL keeps the interpreter's lock, which routines release themselves, and raises
+    # A PyDLL keeps the interpreter's lock, which the driver releases itself, and raises
     # whatever Python exception a function sets.
-    library = ctypes.PyDLL(str(cache.get_or_build(driver_key(), build) / "loop.so"))
-    pointer, count = ctypes.c_void_p, ctypes.c_int64
-    library.tremula_call.argtypes = (pointer, ctypes.py_object, count)
-    library.tremula_call.restype = ctypes.py_object
-    library.tremula_loop.argtypes = (pointer, count, ctypes.py_object, count, pointer)
-    library.tremula_loop.restype = None
+    key = digest([source.read_text() for source in _SOURCES])
+    library = ctypes.PyDLL(str(cache.get_or_build(key, build) / "loop.so"))
+    pointer, count, python = ctypes.c_void_p, ctypes.c_int64, ctypes.py_object
+    for function, arguments, result in (
+        (library.tremula_call, (pointer, count, python, count), python),
+        (library.tremula_new_loop, (pointer, count, python), pointer),
+        (library.tremula_run_loop, (pointer, python, count, pointer), None),
+        (library.tremula_free_loop, (pointer,), None),
+    ):
+        function.argtypes, function.restype = arguments, result
     return library
 
 
@@ -67,49 +72,75 @@ class NativeKernel:
         self,
         cache: Cache,
         library: Path,
+        prelude: Prelude,
         constants: list[Tensor],
+        arena: int | None,
         results: int,
     ) -> None:
-        self.driver = _driver(cache)
+        """A flat routine has an ``arena`` of so many bytes."""
+        self.driver, self.flat = _driver(cache), arena is not None
         self._library = ctypes.CDLL(str(library))
-        self.entry = ctypes.cast(self._library[inductor.ENTRY_SYMBOL], ctypes.c_void_p)
-        self.constants, self._results = constants, results
+        symbol = "tremula_routine" if self.flat else inductor.ENTRY_SYMBOL
+        self.entry = ctypes.cast(self._library[symbol], ctypes.c_void_p)
+        self._prelude, self._results = prelude, results
+        self._own = (
+            constants if arena is None else [*constants, torch.empty(arena, dtype=torch.uint8)]
+        )
+        self.extras = self._own
+        """What follows the routine's arguments."""
+
+    def freeze(self, keys: Sequence[Key], stored: Mapping[Key, Tensor]) -> None:
+        """Call this first, and again after the host has written weights."""
+        self.extras = self._own  # The old values go before the new ones are made.
+        weights = [stored[keys[position]] for position in self._prelude.positions]
+        self.extras = [*self._prelude(weights), *self._own]
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        handles = inductor.to_handles([*arguments, *self.constants])
-        return inductor.from_handles(self.driver.tremula_call(self.entry, handles, self._results))
+        handles = inductor.to_handles([*arguments, *self.extras])
+        results = self.driver.tremula_call(self.entry, self.flat, handles, self._results)
+        return inductor.from_handles(results)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Stands for a tensor that each run of a loop is given anew."""
+
+    index: int
+    spec: Spec | None
+    """Set if each call of the kernel takes the next row of the tensor."""
 
 
 class NativeLoop:
     """Runs kernels in turn, each some number of times, for many iterations."""
 
-    def __init__(self, phases: Sequence[tuple[NativeKernel, int, Sequence[bool]]]) -> None:
-        """Each phase is a kernel, its repeats, and which of its arguments advance by a row."""
+    def __init__(self, phases: Sequence[tuple[NativeKernel, int, Sequence[Tensor | Row]]]) -> None:
+        """Each phase is a kernel, its repeats, and its arguments."""
         self._kernels = [kernel for kernel, _, _ in phases]
-        flags = [bytes([*streams, *[0] * len(k.constants)]) for k, _, streams in phases]
-        self._phases = (_Phase * len(phases))(
-            *(
-                _Phase(kernel.entry, len(streams), repeats, streams)
-                for (kernel, repeats, _), streams in zip(phases, flags, strict=True)
-            )
-        )
-        self._completed = ctypes.c_int64()
+        operands = [[*arguments, *kernel.extras] for kernel, _, arguments in phases]
+        own = [x for arguments in operands for x in arguments if isinstance(x, Tensor)]
+        numbers, self._phases = iter(range(len(own))), (_Phase * len(phases))()
+        for index, ((kernel, repeats, _), arguments) in enumerate(
+            zip(phases, operands, strict=True)
+        ):
+            table = []
+            for x in arguments:
+                if isinstance(x, Row):
+                    table += (len(own) + x.index, x.spec.nbytes if x.spec else -1)
+                else:
+                    table += (next(numbers), -1)
+            array = (ctypes.c_int64 * len(table))(*table)
+            self._phases[index] = _Phase(kernel.entry, kernel.flat, repeats, len(arguments), array)
+        driver = self._kernels[0].driver
+        self._loop = driver.tremula_new_loop(self._phases, len(phases), inductor.to_handles(own))
+        weakref.finalize(self, driver.tremula_free_loop, self._loop)
+        self._run, self._completed = driver.tremula_run_loop, ctypes.c_int64()
+        self._counter = ctypes.addressof(self._completed)
 
     @property
     def completed(self) -> int:
         """The iterations that the last run finished, which matters if it was interrupted."""
         return self._completed.value
 
-    def run(self, arguments: Sequence[Sequence[Tensor]], iterations: int) -> None:
-        tensors: list[Tensor] = []
-        for kernel, own in zip(self._kernels, arguments, strict=True):
-            tensors += own
-            tensors += kernel.constants
+    def run(self, tensors: list[Tensor], iterations: int) -> None:
         self._completed.value = 0
-        self._kernels[0].driver.tremula_loop(
-            self._phases,
-            len(self._phases),
-            inductor.to_handles(tensors),
-            iterations,
-            ctypes.byref(self._completed),
-        )
+        self._run(self._loop, inductor.to_handles(tensors), iterations, self._counter)

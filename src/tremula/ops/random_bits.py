@@ -38,6 +38,10 @@ def uniform(key: Tensor, shape: Sequence[int]) -> Tensor:
     return (mix((index * step + key) & MASK) >> 8).to(torch.float32) * 2.0**-24
 
 
+def _index_type(x: Tensor) -> torch.dtype:
+    return torch.int32 if x.numel() < 2**31 else torch.int64
+
+
 def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
     """float32 to float16, up or down with probabilities that make the result unbiased.
 
@@ -46,9 +50,12 @@ def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
     needs, and costs far less than a hash of each element.
     """
     order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
-    index = torch.arange(x.numel(), device=x.device).view([x.shape[axis] for axis in order])
+    index = torch.arange(x.numel(), device=x.device, dtype=_index_type(x))
+    index = index.view([x.shape[axis] for axis in order]).to(torch.int32)
     index = index.permute([order.index(axis) for axis in range(x.dim())])
-    noise = ((index * (mix(key) >> 1) + key) & MASK).to(torch.float32) * 2.0**-32
+    # In 32 bits, which wrap round: a CPU has no quick vector multiplication of 64.
+    start, step = ((part - 2**31).to(torch.int32) for part in (key, mix(key)))
+    noise = ((index * step + start) >> 8 & 0xFFFFFF).to(torch.float32) * 2.0**-24
     power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
     spacing = power.clamp(_HALF_SMALLEST_NORMAL, _HALF_LARGEST_POWER) * _HALF_MANTISSA
     steps = x / spacing

@@ -79,7 +79,7 @@ class Executable:
         """Free the devices' memory. The state is kept on the host."""
         if self._built is not None:
             with _plain_tensors():
-                self._built.store.move(to_host=True)
+                self._built.detach()
         self._attached = False
 
     def compile(self) -> None:

@@ -2,16 +2,16 @@
 
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from tremula.backends import direct, native
+from tremula.backends import direct, inductor, native
 from tremula.backends.cache import Cache
-from tremula.backends.inductor import Compilation
 from tremula.backends.module import Kernel
-from tremula.graph import is_view, new_bytes
+from tremula.graph import Key, is_view, new_bytes
 from tremula.plan import Tuning
 from tremula.runtime.agreement import Agreement
 from tremula.transforms.routine import Routine
@@ -49,16 +49,22 @@ class Kernels:
     """A kernel for each routine. They are all direct, or all compiled."""
 
     def __init__(
-        self, runs: Mapping[Routine, int], tuning: Tuning, cache: Cache, agreement: Agreement
+        self,
+        runs: Mapping[Routine, int],
+        unchanging: Collection[Key],
+        tuning: Tuning,
+        cache: Cache,
+        agreement: Agreement,
     ) -> None:
-        """``runs`` says how often one call runs each routine."""
+        """``runs`` says how often one call runs each routine. None writes ``unchanging``."""
+        self._unchanging = unchanging
         self._routines, self._cache, self._agreement = list(runs), cache, agreement
         self._show_progress = tuning.show_progress
         self._kernels: dict[Routine, Kernel] = {}
         self._may_compile, self._forced = tuning.backend != "direct", tuning.backend == "inductor"
         self._saving = sum(_saving(routine) * count for routine, count in runs.items())
         self._unpaid = sum(map(_compile_cost, runs))
-        self._compilations: list[Compilation] | None = None
+        self._compilations: list[inductor.Compilation] | None = None
         self.compiled = False
         self.compile_seconds = 0.0
 
@@ -99,9 +105,18 @@ class Kernels:
         self._compilations = []
         self.compile_seconds = time.perf_counter() - start
 
-    def _all(self) -> list[Compilation]:
+    def freeze(self, stored: Mapping[Key, Tensor]) -> None:
+        """Redo the work that compiled kernels do only once for the unchanging weights."""
+        for routine, kernel in self._kernels.items():
+            if isinstance(kernel, native.NativeKernel):
+                kernel.freeze(list(routine.arguments), stored)
+
+    def _all(self) -> list[inductor.Compilation]:
         if self._compilations is None:
-            self._compilations = [Compilation(routine, self._cache) for routine in self._routines]
+            self._compilations = [
+                inductor.prepare(routine, self._unchanging, self._cache)
+                for routine in self._routines
+            ]
         return self._compilations
 
     def _is_cached(self) -> bool:

@@ -51,11 +51,16 @@ class Machine:
         self.store = Store(step.layout, folder)
         self._rounds, chunks = rounds_and_chunks(step)
         runs = {r: self._rounds * (1 if r in step.updates else chunks) for r in step.routines}
-        self.kernels = Kernels(runs, plan.tuning, Cache(folder), self._agreement)
+        written = dict.fromkeys(key for routine in step.routines for key in routine.writes)
+        unchanging = {
+            key
+            for key, slot in self.store.slots.items()
+            if key.kind == "state" and key not in written and not slot.off_chip
+        }
+        self.kernels = Kernels(runs, unchanging, plan.tuning, Cache(folder), self._agreement)
         self._runner, self._streams = Runner(step, self.store, self.kernels, folder), Streams(step)
         self._early_checks = _checks_in([step.input_check] if step.input_check else [])
         self._late_checks = _checks_in(step.routines)
-        written = dict.fromkeys(key for routine in step.routines for key in routine.writes)
         self._changing = [key for key in written if key in self.store.slots]
         self._buffers = [key for key in self._changing if self.store.slots[key].per_replica]
         self._reset("check", PASSED)
@@ -84,11 +89,11 @@ class Machine:
         except InputError as bad_input:
             error = bad_input
         shared_seed = self._raise_together(error, counters.seed)
-        call |= self._streams.empty_outputs()
+        self._streams.add_outputs(call)
         call |= self._streams.scalars(
             counters.seed, shared_seed, counters.micro_batches, counters.updates, coefficients
         )
-        before = {k: self.store.tensors[k].clone() for k in self._changing if self._late_checks}
+        before = self._snapshot() if self._late_checks else {}
         try:
             self._runner.run(call)
         except BaseException:
@@ -109,6 +114,10 @@ class Machine:
         if plan.broadcast_buffers and plan.total_replicas > 1:
             self._agreement.broadcast([self.store.tensors[key] for key in self._buffers])
         return self._streams.results(call, inputs)
+
+    def detach(self) -> None:
+        self._runner.release()
+        self.store.move(to_host=True)
 
     def summary(self) -> Summary:
         step, segments = self.step, self.step.layout.segments
@@ -136,6 +145,9 @@ class Machine:
             optimizer_state=placements("optimizer"),
             accumulators=placements("accumulator"),
         )
+
+    def _snapshot(self) -> dict[Key, Tensor]:
+        return {key: self.store.tensors[key].clone() for key in self._changing}
 
     def _advance(self, counters: Counters) -> None:
         done = self._runner.completed

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tremula.backends.native import NativeKernel, NativeLoop
+from tremula.backends.native import NativeKernel, NativeLoop, Row
 from tremula.graph import Key, Spec
 from tremula.runtime import off_chip, schedule
 from tremula.runtime.interrupts import DeferredInterrupt
@@ -49,17 +49,32 @@ class Runner:
             if key in slots
         )
         self._loop: NativeLoop | None = None
+        self._edition = -1
         self.watch: Watch | None = None
         self.completed = 0
         """The rounds that the last call finished."""
 
     def run(self, call: Mapping[Key, Tensor]) -> None:
-        """``call`` has the tensors of the slots that are not stored."""
-        tensors = {**self._store.tensors, **call}
+        """``call`` has the tensors of the slots that are not stored, always in one order."""
         self.completed = 0
-        if self._is_plain and self._kernels.compiled and self.watch is None:
-            self._run_natively(tensors)
+        if self._kernels.compiled and self._edition != self._store.edition:
+            self._loop = None
+            self._kernels.freeze(self._store.tensors)
+            self._edition = self._store.edition
+        if not (self._is_plain and self._kernels.compiled and self.watch is None):
+            self._run_rounds({**self._store.tensors, **call})
             return
+        loop = self._loop = self._loop or self._native_loop(call)
+        try:
+            loop.run([*call.values()], self._rounds)
+        finally:
+            self.completed = loop.completed
+
+    def release(self) -> None:
+        """Give back the memory that the loop keeps between calls."""
+        self._loop = None
+
+    def _run_rounds(self, tensors: Mapping[Key, Tensor]) -> None:
         plan, stages = self._plan, self._step.stages
         order = schedule.pipelined if self._step.overlap else schedule.sequential
         with DeferredInterrupt() as interrupt:
@@ -126,24 +141,23 @@ class Runner:
             results.update(zip(stash, copies, strict=True))
         return results
 
-    def _run_natively(self, tensors: Mapping[Key, Tensor]) -> None:
-        if self._loop is None:
-            phases = []
-            for routine in self._routines:
-                kernel = self._kernels[routine]
-                assert isinstance(kernel, NativeKernel)
-                repeats = 1 if routine in self._step.updates else self._chunks
-                phases.append((kernel, repeats, [k in self._streams for k in routine.arguments]))
-            self._loop = NativeLoop(phases)
-        arguments = []
+    def _native_loop(self, call: Mapping[Key, Tensor]) -> NativeLoop:
+        rows = {
+            key: Row(index, self._step.layout.slots[key].spec if key in self._streams else None)
+            for index, key in enumerate(call)
+        }
+        phases = []
         for routine in self._routines:
-            constants = self._constants[routine]
-            own = {**tensors, **constants} if constants else tensors
-            arguments.append([own[key] for key in routine.arguments])
-        try:
-            self._loop.run(arguments, self._rounds)
-        finally:
-            self.completed = self._loop.completed
+            kernel = self._kernels[routine]
+            assert isinstance(kernel, NativeKernel)
+            given: dict[Key, Tensor | Row] = {
+                **self._store.tensors,
+                **self._constants[routine],
+                **rows,
+            }
+            repeats = 1 if routine in self._step.updates else self._chunks
+            phases.append((kernel, repeats, [given[key] for key in routine.arguments]))
+        return NativeLoop(phases)
 
 
 def _with_strides(x: Tensor, spec: Spec) -> Tensor:

@@ -23,6 +23,8 @@ class Store:
         ]
         self._mapped = {key: index for index, key in enumerate(mapped)}
         self.tensors: dict[Key, Tensor] = {}
+        self.edition = 0
+        """Grows when a tensor moves, and when the host writes a weight or a buffer."""
         if mapped:
             self._file = off_chip.MappedTensors([self.slots[key].spec for key in mapped], folder)
             self.tensors.update(zip(mapped, self._file.tensors, strict=True))
@@ -67,10 +69,12 @@ class Store:
         if slot.whole is not None:
             x = shard.split(x, slot.whole, self._plan.processes)[self._plan.process_index]
         self.tensors[key].copy_(x)
+        self.edition += key.kind == "state"
         self.evict([key])
 
     def move(self, to_host: bool) -> None:
         """Free the devices' memory, or take it again."""
+        self.edition += 1
         for key, slot in self.slots.items():
             if not slot.off_chip:
                 self.tensors[key] = self.tensors[key].to("cpu" if to_host else slot.device)

@@ -1,6 +1,7 @@
 """The tensors that exist for one call: its inputs, its outputs, and its seeds."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,50 +25,70 @@ def _seeds(seed: int, stream: int, first: int, count: int) -> np.ndarray:
     return mix(mix(key ^ (counters >> 32)) ^ mix(counters & MASK))
 
 
+class _Stream(NamedTuple):
+    """What a call needs to know of a slot, worked out once: small models feel each lookup."""
+
+    key: Key
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
 class Streams:
     def __init__(self, step: Step) -> None:
         self._layout = layout = step.layout
-        self._plan, self._program = layout.plan, layout.program
+        self._plan, program = layout.plan, layout.program
         self._rounds, self._chunks = rounds_and_chunks(step)
-        self._used = {key for routine in step.routines for key in routine.arguments}
-        self._inputs = [Key("input", index) for index in range(len(self._program.inputs))]
-        self._outputs = [Key("output", index) for index in range(len(self._program.outputs))]
+        used = {key for routine in step.routines for key in routine.arguments}
         rows = {Life.CHUNK: (self._rounds * self._chunks,), Life.UPDATE: (self._rounds,)}
-        self._shapes = {
-            key: torch.Size((*rows.get(slot.life, ()), *slot.spec.shape))
-            for key, slot in layout.slots.items()
-        }
+
+        def stream(key: Key) -> _Stream:
+            slot = layout.slots[key]
+            shape = torch.Size((*rows.get(slot.life, ()), *slot.spec.shape))
+            return _Stream(key, shape, slot.spec.dtype, slot.device)
+
+        keys = [Key("input", index) for index in range(len(program.inputs))]
+        self._inputs = [(stream(key), key in program.graph.outputs) for key in keys]
+        self._changed = [key for key in keys if key in program.graph.outputs]
+        self._outputs, self._results = [], []
+        grid = (self._plan.iterations, self._plan.accumulation, self._plan.replicas)
+        for index, spec in enumerate(program.outputs):
+            output, mode = stream(Key("output", index)), layout.output_mode(index)
+            zeroed = mode.keep is Keep.SUM or output.key not in used
+            self._outputs.append((output, torch.zeros if zeroed else torch.empty))
+            shape = (*grid, *spec.shape) if mode.keep is Keep.ALL else None
+            moves = (output.device.type, output.dtype) != ("cpu", spec.dtype)
+            self._results.append((output.key, shape, mode.period, spec.dtype if moves else None))
+        scalars = (RANDOM, CHUNK_ROUNDING, UPDATE_ROUNDING, PROGRESS, PER_STEP)
+        self._scalars = {key: stream(key) for key in scalars if key in used}
 
     def inputs(self, inputs: Sequence[Tensor]) -> dict[Key, Tensor]:
         if len(inputs) != len(self._inputs):
             raise InputError(f"Expected {len(self._inputs)} input tensors, not {len(inputs)}.")
         tensors = {}
-        for key, x in zip(self._inputs, inputs, strict=True):
-            slot, shape = self._layout.slots[key], self._shapes[key]
+        for ((key, shape, dtype, device), changed), x in zip(self._inputs, inputs, strict=True):
             if x.numel() != shape.numel():
                 raise InputError(
                     f"Input {key.name} has {x.numel()} elements, but one call takes "
                     f"{shape.numel()}: {shape[:3].numel()} micro-batches of shape {[*shape[3:]]}."
                 )
             # A call that fails must leave the caller's data alone, so changes go to a copy.
-            x = x.to(slot.device, slot.spec.dtype, copy=key in self._program.graph.outputs)
-            tensors[key] = x.contiguous().view(shape)
+            if changed or x.dtype != dtype or x.device != device:
+                x = x.to(device, dtype, copy=True)
+            tensors[key] = x.contiguous().view(*shape)
         return tensors
 
-    def empty_outputs(self) -> dict[Key, Tensor]:
-        tensors = {}
-        for key in self._outputs:
-            slot = self._layout.slots[key]
-            summed = self._layout.output_mode(key.name).keep is Keep.SUM
-            make = torch.zeros if summed or key not in self._used else torch.empty
-            tensors[key] = make(self._shapes[key], dtype=slot.spec.dtype, device=slot.device)
-        return tensors
+    def add_outputs(self, call: dict[Key, Tensor]) -> None:
+        for (key, shape, dtype, device), make in self._outputs:
+            call[key] = make(*shape, dtype=dtype, device=device)
 
     def scalars(
         self, seed: int, shared_seed: int, counter: int, step: int, table: Coefficients | None
     ) -> dict[Key, Tensor]:
         """``counter`` counts the micro-batches before this call, and ``step`` the updates."""
-        arrays, plan, used = {}, self._plan, self._used
+        arrays, plan, used = {}, self._plan, self._scalars
+        if not used:
+            return {}
         if RANDOM in used:  # A micro-batch's key does not depend on how it is fused.
             ids = self._layout.lanes.replica_ids
             keys = [_seeds(seed, 2 + replica, counter, plan.micro_batches) for replica in ids]
@@ -85,22 +106,22 @@ class Streams:
             arrays[PER_STEP] = table.per_step(step + 1, self._rounds)
         return {
             key: torch.from_numpy(np.ascontiguousarray(array))
-            .view(self._shapes[key])
-            .to(self._layout.slots[key].device)
+            .view(used[key].shape)
+            .to(used[key].device)
             for key, array in arrays.items()
         }
 
     def results(self, call: dict[Key, Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, on the host. Also passes changes to inputs back to the caller."""
-        for key, x in zip(self._inputs, inputs, strict=True):
-            if key in self._program.graph.outputs:
-                x.detach().copy_(call[key].view(x.shape))
-        results, plan = [], self._plan
-        for key, spec in zip(self._outputs, self._program.outputs, strict=True):
-            x, mode = call[key], self._layout.output_mode(key.name)
-            if mode.keep is Keep.ALL:
-                x = x.view(plan.iterations, plan.accumulation, plan.replicas, *spec.shape)
-                if mode.period > 1:
-                    x = x[mode.period - 1 :: mode.period].contiguous()
-            results.append(x.to("cpu", spec.dtype))
+        for key in self._changed:
+            x = inputs[key.name]
+            x.detach().copy_(call[key].view(x.shape))
+        results = []
+        for key, shape, period, dtype in self._results:
+            x = call[key]
+            if shape is not None:
+                x = x.view(*shape)
+                if period > 1:
+                    x = x[period - 1 :: period].contiguous()
+            results.append(x if dtype is None else x.to("cpu", dtype))
         return results

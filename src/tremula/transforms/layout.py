@@ -145,6 +145,7 @@ class Layout:
 
     def _shards(self, name: str, location: Location) -> bool:
         """Replicas in one process share one copy of the state, so only processes shard it."""
+        location = location.of(name)
         return (
             location.sharded
             and self.plan.processes > 1
@@ -156,6 +157,7 @@ class Layout:
     def _placed(
         self, name: str, dtype: torch.dtype | None, location: Location, sharded: bool
     ) -> Slot:
+        location = location.of(name)
         whole = replace(self.whole[name], dtype=dtype or self.whole[name].dtype)
         shard = Spec((shard_length(whole, self.plan.processes),), whole.dtype)
         return Slot(
