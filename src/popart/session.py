@@ -1,18 +1,16 @@
 """Sessions: a model, compiled for a device."""
 
-import torch
 
 from popart._builder.files import PathLike
 from popart._data_flow import DataFlow, InputShapeInfo
 from popart._devices import DeviceInfo
 from popart._errors import OutOfMemoryException as OutOfMemoryException
-from popart._errors import popart_exception, translated
+from popart._errors import translated
 from popart._optimizers import Optimizer
 from popart._options import SessionOptions
 from popart._patterns import Patterns
 from popart._session.core import require
 from popart._session.storage import Session
-from tremula.runtime import process_group
 
 __all__ = ["InferenceSession", "TrainingSession"]
 
@@ -66,13 +64,5 @@ class TrainingSession(Session):
 
     def broadcastWeights(self, rootRank: int = 0) -> None:
         """Give every instance the host weights of one. ``weightsFromHost`` then sends them."""
-        engine_plan, tensors = self._executable.plan, self._weights.tensors
-        if not 0 <= rootRank < engine_plan.processes:
-            raise popart_exception(f"rootRank {rootRank} is not one of {engine_plan.processes}.")
-        if engine_plan.processes > 1:
-            with translated():
-                process_group.ensure(engine_plan.process_index, engine_plan.processes)
-            for name in sorted(tensors):
-                x = tensors[name].clone(memory_format=torch.contiguous_format)
-                torch.distributed.broadcast(x, rootRank)
-                tensors[name] = x
+        with translated():
+            self._weights.broadcast(rootRank)

@@ -157,6 +157,19 @@ class Clip:
 
 
 @dataclass(frozen=True)
+class Headroom:
+    """Every ``period`` updates, halve the loss scale if more than ``share`` of the elements of
+    the weights' scaled gradients are above ``edge``, and double it if not."""
+
+    edge: float
+    share: float
+    period: int = 1
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "period")
+
+
+@dataclass(frozen=True)
 class Optimizer:
     rule: Rule
     groups: tuple[Group, ...]
@@ -165,6 +178,8 @@ class Optimizer:
     accumulator_dtype: torch.dtype | None = torch.float32
     automatic_loss_scaling: bool = False
     """Skip an update whose gradients overflow and halve the scale; raise it when all is well."""
+    headroom: Headroom | None = None
+    """With automatic loss scaling: when all is well. None: after a long run without overflow."""
 
 
 BACKENDS = ("auto", "direct", "inductor")

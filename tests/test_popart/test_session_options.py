@@ -1,6 +1,7 @@
 """Options take effect: the stages, slices and shards exist, and the results stay the same."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -126,15 +127,27 @@ def test_stochastic_rounding_keeps_updates_that_half_precision_would_lose():
 
 
 def test_automatic_loss_scaling_backs_off_and_is_saved(tmp_path):
-    net, opts = network(), options()
+    net, opts = network(dtype=np.float16), options()
     opts.automaticLossScalingSettings.enabled = True
-    optimizer, bad = popart.SGD({"lossScaling": (8, False)}), data(2) * np.nan
+    optimizer, bad = popart.SGD({"lossScaling": (8, False)}), data(2, dtype=np.float16) * np.nan
     session = training(net, optimizer, opts, ["finalLossScale"], 2)
     assert step(session, bad)["finalLossScale"].tolist() == [8, 4]
     assert_close(read(session), net.weights, 0)
     session.modelToHost(tmp_path / "model.onnx")
-    resumed = training(net, optimizer, opts, ["finalLossScale"], model=tmp_path / "model.onnx")
-    assert step(resumed, data())["finalLossScale"] == 2
+    resumed = training(net, optimizer, opts, ["finalLossScale"], 3, model=tmp_path / "model.onnx")
+    assert step(resumed, data(3, dtype=np.float16))["finalLossScale"].tolist() == [2] * 3
+
+
+@pytest.mark.parametrize(
+    ("edge", "scales"), [(0.5, [8, 8, 16, 16, 32]), (1e-12, [8, 8, 4, 4, 2])], ids=["room", "none"]
+)
+def test_the_loss_scale_follows_the_headroom(edge, scales):
+    net, x = network(dtype=np.float16), data(5, dtype=np.float16)
+    settings = popart.AutomaticLossScalingSettings(True, binEdgeLocation=edge, updatePeriod=2)
+    opts = options(automaticLossScalingSettings=settings)
+    session = training(net, popart.SGD({"lossScaling": (8, False)}), opts, ["finalLossScale"], 5)
+    assert step(session, x)["finalLossScale"].tolist() == scales
+    assert_close(read(session), support.descend(net.weights, x), 2e-3)
 
 
 def test_floating_point_checks_stop_the_program():
@@ -148,8 +161,8 @@ def test_floating_point_checks_stop_the_program():
 
 @needs_linux
 def test_instances_hold_shards_and_train_as_one(tmp_path):
-    program, root = Path(__file__).parent / "programs/sharded.py", Path(__file__).parents[2]
-    job = run(*POPRUN, "--num-instances=2", "--num-replicas=4", program, tmp_path, cwd=root)
+    program = Path(__file__).parent / "programs/sharded.py"
+    job = run(*POPRUN, "--num-instances=2", "--num-replicas=4", sys.executable, program, tmp_path)
     assert job.status == 0, job.err
     expected = support.descend(network().weights, data(2, 4))
     for instance in range(2):

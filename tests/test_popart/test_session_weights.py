@@ -100,9 +100,10 @@ def test_a_failed_save_keeps_the_old_files(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(popart.popart_exception, match="No space"):
+    with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        session.modelToHost(file)
+        with pytest.raises(popart.popart_exception, match="No space"):
+            session.modelToHost(file)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     session.modelToHost(file)
     saved = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(file).graph.initializer}

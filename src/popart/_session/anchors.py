@@ -27,6 +27,7 @@ FINAL_LOSS_SCALE = "finalLossScale"
 SCALARS: dict[str, Callable[[dict[str, float], np.float32], np.float32]] = {
     FINAL_LOSS_SCALE: lambda hyper, scale: scale,
     names.LOSS_SCALING + "FLOAT": lambda hyper, scale: scale,
+    names.LOSS_SCALING + "FLOAT16": lambda hyper, scale: scale,
     names.reservedDefaultScaledLearningRate0Prefix() + "FLOAT": (
         lambda hyper, scale: _sgd_rate(hyper) / scale
     ),

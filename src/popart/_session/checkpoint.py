@@ -56,7 +56,7 @@ def record_of(model: onnx.ModelProto) -> dict[str, Any]:
                 f"release reads up to {_VERSION}. Upgrade Tremula."
             )
         factor, streak = record["dynamic_scale"]
-        if not (0 < factor < math.inf and 0 <= streak < math.inf):
+        if not (0 < factor < math.inf and math.isfinite(streak)):
             raise ValueError("the loss scale is out of range")
     except (ValueError, TypeError, KeyError) as error:
         raise popart_exception(
@@ -102,8 +102,7 @@ def write(
         listed = bool(protos[owners.get(name, name)].float_data) and x.dtype == torch.float32
         if name not in protos:
             protos[name] = model.graph.initializer.add()
-            if x.dim():
-                copy.store_beside(name, owners[name])
+            copy.store_beside(name, owners[name])
         array = to_numpy(x, protos[name].data_type or None)
         protos[name].CopyFrom(numpy_helper.from_array(array, name))
         if listed:  # Programs read the field that their weights came in.

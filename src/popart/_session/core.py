@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
 from popart._builder.files import PathLike
 from popart._data_flow import DataFlow, InputShapeInfo
@@ -36,6 +37,10 @@ def require(name: str, value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a popart.{kind.__name__}, not {value!r}.")
     return value
+
+
+def _has_half_gradients(graph: Graph) -> bool:
+    return any(x.dtype == torch.float16 for step in graph.steps for x in step.outputs)
 
 
 class Core:
@@ -85,8 +90,13 @@ class Core:
         engine_plan = plan.make_plan(options, batches, program.state)
         self._binding = None
         if optimizer is not None:
-            automatic = options.automaticLossScalingSettings.enabled
-            self._binding = Binding(optimizer, program.trainable, model.initializers, automatic)
+            scaling = options.automaticLossScalingSettings
+            self._binding = Binding(optimizer, program.trainable, model.initializers, scaling)
+            if scaling.enabled and not _has_half_gradients(graph):
+                raise popart_exception(
+                    "[AutomaticLossScale transform] No tracked gradient tensors of type fp16 were "
+                    "found."
+                )
             engine_plan = replace(engine_plan, optimizer=self._binding.plan)
         used = model.sources([*outputs, *filter(None, [model.loss])], effects=True)
         self._weights = HostWeights(model, graph.state, used, self._binding)
@@ -104,7 +114,8 @@ class Core:
     def _state_info(self, anchor: anchors.Anchor) -> TensorInfo:
         assert self._binding is not None
         if anchor.kind == "scalar" or anchor.subject in self._binding.steps:
-            return TensorInfo(DataType.FLOAT, ())
+            half = anchor.kind == "scalar" and anchor.name.endswith("16")
+            return TensorInfo(DataType.FLOAT16 if half else DataType.FLOAT, ())
         weight, slot = self._binding.state.get(anchor.subject, (anchor.subject, None))
         if weight not in self._model.initializers:
             raise anchors.unknown(anchor.name, self._model)

@@ -17,6 +17,7 @@ from popart._enums import (
 from popart._errors import popart_exception
 from popart._logging import log
 from popart._optimizers import SGD, Adam, Optimizer, OptimizerValue
+from popart._options import AutomaticLossScalingSettings
 from tremula import optim, plan
 
 _HYPER = {
@@ -81,10 +82,9 @@ def _group(weights: Sequence[str], values: Mapping[str, OptimizerValue]) -> plan
     return plan.Group(tuple(weights), zeros, "nesterov" in values and values["nesterov"].val() > 0)
 
 
-def _copy(optimizer: Optimizer) -> Optimizer:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"Expected one of PopART's optimizers, not {optimizer!r}.")
-    return copy.deepcopy(optimizer)
+def _headroom(settings: AutomaticLossScalingSettings) -> plan.Headroom:
+    edge = settings.binEdgeLocation * torch.finfo(torch.float16).max
+    return plan.Headroom(edge, settings.thresholdUpperCountProportion, settings.updatePeriod)
 
 
 class Binding:
@@ -95,10 +95,10 @@ class Binding:
         optimizer: Optimizer,
         weights: Sequence[str],
         initializers: Collection[str],
-        automatic_scaling: bool,
+        scaling: AutomaticLossScalingSettings,
     ) -> None:
-        self.optimizer = optimizer = _copy(optimizer)
-        if automatic_scaling and optimizer._loss_scaling.isConst():
+        self.optimizer = optimizer = copy.deepcopy(optimizer)
+        if scaling.enabled and optimizer._loss_scaling.isConst():
             raise popart_exception(
                 "[AutomaticLossScale transform] The optimizer must have non-const loss scaling"
             )
@@ -119,13 +119,15 @@ class Binding:
                 for clip in optimizer._clips
             ),
             _type(optimizer, "accum_type"),
-            automatic_scaling,
+            scaling.enabled,
+            _headroom(scaling) if scaling.enabled else None,
         )
         self.state = {
-            prefixes[slot] + name: (name, slot)
+            prefix + name: (name, slot)
+            for slot, prefix in prefixes.items()
             for group in self.plan.groups
             for name in group.weights
-            for slot in optim.implementation(rule).slots(rule, group)
+            if slot in optim.implementation(rule).slots(rule, group)
         }
         """The engine's key for each tensor of state, by its name in a model."""
         counts = isinstance(rule, plan.Adam) and rule.bias_correction
@@ -144,6 +146,6 @@ class Binding:
         return self.optimizer.getLossScalingVal()
 
     def replace(self, optimizer: Optimizer) -> None:
-        new = _copy(optimizer)
+        new = copy.deepcopy(optimizer)
         self.optimizer._check_replacement(new)
         self.optimizer = new

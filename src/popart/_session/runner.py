@@ -85,6 +85,7 @@ class Runner:
         new = self._executable(tensors, stepwise=True)
         write_device(new, self._binding, tensors)
         new.step, new.rng_state, new.dynamic_scale = old.step, old.rng_state, old.dynamic_scale
+        new.observer = old.observer
         self.executable, self._stepwise = new, True
 
     def without_training(self) -> "Runner":

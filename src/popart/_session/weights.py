@@ -13,6 +13,7 @@ from popart._errors import popart_runtime_error
 from popart._session.model import Model, numpy_type
 from popart._session.optimizer import Binding
 from tremula.onnx import from_numpy, from_proto, to_numpy
+from tremula.runtime import launch, process_group
 from tremula.runtime.executable import Executable
 
 
@@ -68,7 +69,7 @@ class HostWeights:
         if self._binding is not None:
             names = [*self._binding.state, *self._binding.steps]
             fresh = read_device(executable, self._binding, names)
-            self.tensors |= {name: _compact(x) for name, x in fresh.items()}
+            self.tensors |= {name: _compact(fresh[name]) for name in names}
             self.reset(
                 [self._model.initializers[n] for n in names if n in self._model.initializers]
             )
@@ -128,6 +129,17 @@ class HostWeights:
                     f"{_described(new[name])}."
                 )
         self._replace(new)
+
+    def broadcast(self, root: int) -> None:
+        """Among the launcher's instances, whether or not they train together."""
+        place = launch.current()
+        if not 0 <= root < place.count:
+            raise popart_runtime_error(f"rootRank must be below {place.count}, but is {root}.")
+        process_group.ensure(place.index, place.count)
+        for name in sorted(self.tensors) if place.count > 1 else ():
+            x = self.tensors[name].clone(memory_format=torch.contiguous_format)
+            torch.distributed.broadcast(x.view(-1).view(torch.uint8), root)
+            self.tensors[name] = x
 
     def _replace(self, new: Mapping[str, Tensor]) -> None:
         for name, x in new.items():

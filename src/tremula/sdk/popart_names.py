@@ -116,6 +116,12 @@ _OWN_OPTIONS = (
         optimizerStateTensorLocationSettings replicatedGraphCount syntheticDataMode
         virtualGraphMode virtualGraphSplitRatios weightTensorLocationSettings""",
     ),
+    *_rows(
+        SEMANTIC,
+        f"{_OPTIONS}.automaticLossScalingSettings",
+        "binEdgeLocation enabled thresholdUpperCountProportion updatePeriod",
+        "Only the weights' gradients are counted, and an update that overflows is skipped.",
+    ),
     *_rows(SEMANTIC, _OPTIONS, "tensorLocationSettingsOverride", _ACTIVATIONS),
     *_rows(
         HINT,
