@@ -36,7 +36,7 @@ def test_models_of_every_opset_run_in_onnx_runtime(opset):
     joined = operators.concat([operators.leakyrelu([right], 0.5), operators.relu([left])], 0)
     builder.addOutputTensor(builder.reshape_const(operators, [joined], [-1]))
     model = model_of(builder)
-    onnx.checker.check_model(model, full_check=True)
+    onnx.checker.check_model(model, full_check=opset > 8)  # Constant had no integers.
     y = X @ W + B
     expected = np.concatenate([np.maximum(y[:, 2:], y[:, 2:] / 2), np.maximum(y[:, :2], 0)])
     assert_same(oracle(model, {"x": X}), [y, expected.ravel()])

@@ -22,18 +22,19 @@ def indices(*values, dtype=np.int32):
     return np.array(values, dtype)
 
 
-def run(builder, feeds, anchors, loss=None, steps=1, **settings):
+def run(builder, feeds, anchors, loss=None, steps=1, replicas=1, **settings):
     """Returns the anchors' arrays, and the session."""
     options = popart.SessionOptions()
+    options.enableReplicatedGraphs, options.replicatedGraphCount = replicas > 1, replicas
     for name, value in settings.items():
         setattr(options, name, value)
     flow = popart.DataFlow(steps, {name: popart.AnchorReturnType("All") for name in anchors})
-    device = popart.DeviceManager().createCpuDevice()
+    device = popart.DeviceManager().createIpuModelDevice({"numIPUs": replicas})
     common = {"dataFlow": flow, "deviceInfo": device, "userOptions": options}
     if loss is None:
         session = popart.InferenceSession(builder.getModelProto(), **common)
     else:
-        optimizer = popart.ConstSGD(0.0)
+        optimizer = popart.ConstSGD(0.1)
         session = popart.TrainingSession(
             builder.getModelProto(), loss=loss, optimizer=optimizer, **common
         )
@@ -510,3 +511,22 @@ def test_faulty_nodes_are_refused_by_the_session(add, message):
     output = add(builder, x)
     with pytest.raises(popart.popart_exception, match=message):
         run(builder, feeds, [output])
+
+
+@pytest.mark.parametrize(
+    ("operator", "reduce"), [("Add", np.sum), ("Mean", np.mean), ("Max", np.max), ("Mul", np.prod)]
+)
+def test_collectives_combine_replicas_and_a_broadcast_input(operator, reduce):
+    builder, kind = popart.Builder(), popart.CollectiveOperator[operator]
+    x = builder.addInputTensor("FLOAT", [4])
+    shared = builder.addInputTensor(
+        "FLOAT", [4], popart.InputSettings(popart.ReplicatedStreamMode.Broadcast)
+    )
+    y = builder.aiOnnx.add([x, shared])
+    whole = builder.aiGraphcore.replicatedallreduce([y], kind)
+    part = builder.aiGraphcore.replicatedreducescatter([y], kind)
+    feeds = {x: MATRIX, shared: normal(4)}
+    (wholes, parts), _ = run(builder, feeds, [whole, part], replicas=3)
+    expected = reduce(MATRIX + normal(4), axis=0)
+    np.testing.assert_allclose(wholes, [expected] * 3, rtol=1e-5)
+    np.testing.assert_allclose(parts.ravel(), np.pad(expected, (0, 2)), rtol=1e-5)

@@ -72,7 +72,7 @@ class GraphTransformer:
     def _convert(self, old: int, new: int, clip: bool = False) -> None:
         nodes = list(self._nodes())
         scales = {name for n in nodes for name in n.input[_SCALES.get(n.op_type, slice(0))]}
-        exempt = scales if old == TensorProto.FLOAT else set()
+        exempt = scales - {""} if old == TensorProto.FLOAT else set()
         spared = [a.t for n in nodes if exempt.intersection(n.output) for a in n.attribute]
         changes = [
             (tensor, _converted(tensor, new, clip))

@@ -43,9 +43,12 @@ def record_input(
     strategy: ExchangeStrategy,
     mode: ReplicatedStreamMode,
 ) -> None:
-    settings = {names.TILE_SET: tiles, names.EXCHANGE_STRATEGY: strategy, names.STREAM_MODE: mode}
-    for key, value in settings.items():
-        if value:
+    for key, value, default in (
+        (names.TILE_SET, tiles, TileSet.Compute),
+        (names.EXCHANGE_STRATEGY, strategy, ExchangeStrategy.JustInTime),
+        (names.STREAM_MODE, mode, ReplicatedStreamMode.Replicate),
+    ):
+        if value != default:
             record(model, f"{key}/{name}", value)
 
 
