@@ -37,6 +37,15 @@ def test_attachment_is_exclusive():
     assert torch.equal(first(X), -X)
 
 
+def test_a_model_dropped_inside_a_cycle_gives_up_its_ipu():
+    options = poptorch.Options().useIpuId(2)
+    owner = [negate(options)]
+    owner[0](X)
+    owner.append(owner)
+    del owner
+    assert torch.equal(negate(options)(X), -X)
+
+
 @pytest.mark.parametrize(
     ("connection", "held"),
     [(ConnectionType.Always, 1), (ConnectionType.OnDemand, 0), (ConnectionType.Never, 0)],

@@ -115,3 +115,22 @@ def test_printing_shows_values_and_gradients_and_changes_neither(gradient, capsy
 def test_print_formats(tensor, settings, text, capsys):
     poptorch.inferenceModel(lambda x: poptorch.ipu_print_tensor(x, **settings))(tensor)
     assert capsys.readouterr().err == text + "\n"
+
+
+def test_compiled_code_calls_the_host_and_is_cached_apart_from_the_function(tmp_path):
+    def compiled(function):
+        def model(x):
+            (y,) = poptorch.cond(x.sum() > 0, poptorch.CPU(function, "f"), [x], torch.neg, [x])
+            return poptorch.for_loop(2, torch.tanh, [y])[0]
+
+        options = poptorch.Options().deviceIterations(3).enableExecutableCaching(tmp_path)
+        options.Tremula.backend("inductor")
+        return poptorch.inferenceModel(model, options)
+
+    x, entries = torch.tensor([[1.0, 2], [-3, 1], [0, 4]]), []
+    for function in (torch.sin, torch.cos):
+        model, expected = compiled(function), torch.where(x.sum(1, True) > 0, function(x), -x)
+        torch.testing.assert_close(model(x), expected.tanh().tanh())
+        assert model.summary().backend == "inductor"
+        entries.append(set(tmp_path.iterdir()))
+    assert entries[0] and entries[0] == entries[1]

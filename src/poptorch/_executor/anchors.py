@@ -173,7 +173,7 @@ class Anchors:
             elif long.startswith(_UPDATED):
                 (tensor,) = executable.read_state([long.removeprefix(_UPDATED)]).values()
             else:
-                state = state or functools.reduce(dict.__or__, optimizer.read())
+                state = state or {name: x for part in optimizer.read() for name, x in part.items()}
                 tensor = state[long]
             copies = [torch.atleast_1d(tensor)] * self._replicas
             self.values[short] = torch.cat(copies) if self._replicas > 1 else tensor

@@ -1,5 +1,7 @@
 """How many virtual IPUs a model takes, and its hold on them."""
 
+import contextlib
+import gc
 import math
 import os
 
@@ -85,6 +87,9 @@ class Device:
         logger.debug("Attached to device %d", self._lease.id if self._lease else 0)
 
     def _acquire(self, timeout: float) -> pool.Lease:
+        with contextlib.suppress(pool.BusyError):
+            return pool.acquire(self._ipus, device_id=self._id)
+        gc.collect()  # A model that was dropped may live on in a cycle of references.
         try:
             return pool.acquire(self._ipus, device_id=self._id)
         except pool.BusyError as busy:

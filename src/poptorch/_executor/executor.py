@@ -182,9 +182,10 @@ class PoplarExecutor(timing.Latencies):
         self, filename: archive.FileName, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Write what ``poptorch.load`` needs or, without the model, ``loadExecutable``."""
-        inputs = self._require_compiled().inputs.compiled_for
+        compiled = self._require_compiled()
+        inputs, (seed, position) = compiled.inputs.compiled_for, compiled.executable.rng_state
         self.copyWeightsToHostIfNeeded()
-        rng_state = self.rng_state if save_rng_state else None
+        rng_state = (self.rng_state if position else [seed]) if save_rng_state else None
         settings = (self._training, self._options, inputs, self.per_replica_params, rng_state)
         model = (self.model, self._optimizer) if export_model else ()
         archive.write(filename, archive.Archive(*settings, *model))

@@ -44,8 +44,12 @@ def _likely_labellings(
             row, label = divmod(cell, len(frame))
             if longer[row, label] > _NEVER:
                 following[(*prefixes[row], label)][1] = longer[row, label]
-        beams = dict(heapq.nlargest(width, following.items(), lambda b: np.logaddexp(*b[1])))
-    return [(prefix, float(np.logaddexp(*ends))) for prefix, ends in beams.items()]
+        beams = dict(heapq.nlargest(width, following.items(), lambda beam: _total(beam[1])))
+    return [(prefix, _total(ends)) for prefix, ends in beams.items()]
+
+
+def _total(ends: Sequence[float]) -> float:
+    return float(np.logaddexp(ends[0], ends[1]))
 
 
 def ctc_beam_search(
