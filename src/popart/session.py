@@ -1,6 +1,5 @@
 """Sessions: a model, compiled for a device."""
 
-
 from popart._builder.files import PathLike
 from popart._data_flow import DataFlow, InputShapeInfo
 from popart._devices import DeviceInfo
