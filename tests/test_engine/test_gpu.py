@@ -13,6 +13,9 @@ from tests.test_engine.oracle import OPTIMIZERS, Run
 from tests.test_engine.steps import built, executable_for
 from tremula.graph import Key
 from tremula.plan import Location
+from tremula.runtime import runner
+from tremula.runtime.graph_loop import GraphLoop
+from tremula.runtime.kernels import Kernels
 from tremula.runtime.machine import Machine
 from tremula.runtime.runner import Runner
 
@@ -135,3 +138,45 @@ def test_pipeline_with_pinned_state_on_a_gpu(backend, monkeypatch):
     assert summary.backend == backend
     assert all(device.startswith("cuda") for device in summary.devices)
     assert all(place.off_chip for place in summary.optimizer_state.values())
+
+
+class Replayer:
+    """Stands in for CUDA's graphs and streams, so that the values are real."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def capture(self, work):
+        return work
+
+    def upload(self, x):
+        return x.clone()
+
+
+@pytest.mark.parametrize("fusion", [1, 2])
+def test_graph_loop_copies_blocks_in_and_out(fusion, monkeypatch):
+    monkeypatch.setenv("TREMULA_DEVICE", "cpu")
+    monkeypatch.setattr(runner, "Gpu", Replayer)
+    loops = []
+
+    def loop_for(self, call):
+        loops.append(self._graph_loop(call))
+        return loops[-1]
+
+    monkeypatch.setattr(Runner, "_loop_for", loop_for)
+    monkeypatch.setattr(Kernels, "before_call", lambda self: setattr(self, "compiled", True))
+    run = Run(OPTIMIZERS["adam"], accumulation=2, iterations=18, calls=2)
+    options = run.options("direct")
+    options.Tremula.maxFusion(fusion)
+    run.check(Staged(1), options, tolerance=1e-3)
+    assert [loop.completed for loop in loops] == [18, 18]
+
+
+@pytest.mark.cuda
+def test_iterations_replay_a_cuda_graph(monkeypatch):
+    monkeypatch.setenv("TREMULA_DEVICE", "cuda:0")
+    runs, original = [], GraphLoop.run
+    monkeypatch.setattr(GraphLoop, "run", lambda *args: runs.append(original(*args)))
+    run = Run(OPTIMIZERS["adam"], iterations=18, calls=3)
+    run.check(Staged(1), run.options("inductor"), tolerance=1e-3)
+    assert len(runs) == 2

@@ -46,7 +46,8 @@ class CpuCompilation:
         self._routine, self._cache = routine, cache
         self._graph = graph = to_fx(routine)
         arguments = zip(routine.arguments, graph.find_nodes(op="placeholder"), strict=True)
-        weights = {node for key, node in arguments if key in unchanging}
+        constants = routine.graph.constants
+        weights = {node for key, node in arguments if key in unchanging or key in constants}
         let_views_copy(graph)
         products.separate_biases(graph)
         products.absorb_transposes(graph)

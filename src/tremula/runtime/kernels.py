@@ -109,7 +109,7 @@ class Kernels:
         """Redo the work that compiled kernels do only once for the unchanging weights."""
         for routine, kernel in self._kernels.items():
             if isinstance(kernel, native.NativeKernel):
-                kernel.freeze(list(routine.arguments), stored)
+                kernel.freeze(list(routine.arguments), {**stored, **routine.graph.constants})
 
     def _all(self) -> list[inductor.Compilation]:
         if self._compilations is None:

@@ -84,7 +84,7 @@ class Machine:
     ) -> list[Tensor]:
         plan, error, call = self._plan, None, {}
         try:
-            call = self._streams.inputs(inputs)
+            call = self._streams.inputs(inputs, leave=self._runner.uploads)
             error = self._check_inputs(call)
         except InputError as bad_input:
             error = bad_input

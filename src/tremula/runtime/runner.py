@@ -1,14 +1,17 @@
 """Runs a Step's routines for one call, in the order of a schedule."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from tremula.backends.native import NativeKernel, NativeLoop, Row
 from tremula.graph import Key, Spec
 from tremula.runtime import off_chip, schedule
+from tremula.runtime.graph_loop import Gpu, GraphLoop
 from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.runtime.kernels import Kernels
 from tremula.runtime.observer import Watch
@@ -42,13 +45,12 @@ class Runner:
         }
         passed = {key for routine in self._routines for key in routine.results}
         self._last_use = {k: r for r in self._routines for k in r.arguments if k in passed}
-        self._is_plain = not passed and all(
-            routine.device.type == "cpu" and not slots[key].off_chip
-            for routine in self._routines
-            for key in routine.arguments
-            if key in slots
-        )
-        self._loop: NativeLoop | None = None
+        used = {key for routine in self._routines for key in routine.arguments if key in slots}
+        devices = {r.device for r in self._routines} | {slots[key].device for key in used}
+        plain = not passed and not any(slots[key].off_chip for key in used)
+        self._loops_natively = plain and all(device.type == "cpu" for device in devices)
+        self._may_capture = plain and _suits_a_cuda_graph(self._routines, devices)
+        self._loop: NativeLoop | GraphLoop | None = None
         self._edition = -1
         self.watch: Watch | None = None
         self.completed = 0
@@ -57,14 +59,10 @@ class Runner:
     def run(self, call: Mapping[Key, Tensor]) -> None:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
         self.completed = 0
-        if self._kernels.compiled and self._edition != self._store.edition:
-            self._loop = None
-            self._kernels.freeze(self._store.tensors)
-            self._edition = self._store.edition
-        if not (self._is_plain and self._kernels.compiled and self.watch is None):
-            self._run_rounds({**self._store.tensors, **call})
+        loop = self._loop_for(call) if self._kernels.compiled else None
+        if loop is None or self.watch is not None:
+            self._run_rounds(call, self._rounds)
             return
-        loop = self._loop = self._loop or self._native_loop(call)
         try:
             loop.run([*call.values()], self._rounds)
         finally:
@@ -72,13 +70,30 @@ class Runner:
 
     def release(self) -> None:
         """Give back the memory that the loop keeps between calls."""
-        self._loop = None
+        self._loop, self._edition = None, -1
 
-    def _run_rounds(self, tensors: Mapping[Key, Tensor]) -> None:
+    @property
+    def uploads(self) -> bool:
+        """Whether inputs are best left on the host, for the loop to fetch as it goes."""
+        return isinstance(self._loop, GraphLoop)
+
+    def _loop_for(self, call: Mapping[Key, Tensor]) -> NativeLoop | GraphLoop | None:
+        if self._edition != self._store.edition:
+            self._loop = None
+            self._kernels.freeze(self._store.tensors)
+            self._loop = self._native_loop(call) if self._loops_natively else None
+            self._edition = self._store.edition
+        elif self._loop is None and self._may_capture and self.watch is None:
+            # Not in the first call, in which Triton's kernels tune themselves.
+            self._loop = self._graph_loop(call)
+        return self._loop
+
+    def _run_rounds(self, call: Mapping[Key, Tensor], rounds: int) -> None:
+        tensors = {**self._store.tensors, **call}
         plan, stages = self._plan, self._step.stages
         order = schedule.pipelined if self._step.overlap else schedule.sequential
         with DeferredInterrupt() as interrupt:
-            for round_ in range(self._rounds):
+            for round_ in range(rounds):
                 in_flight: dict[int, Values] = defaultdict(dict)
                 for tick in order(len(stages), self._chunks, plan.optimizer is not None):
                     work = [
@@ -158,6 +173,27 @@ class Runner:
             repeats = 1 if routine in self._step.updates else self._chunks
             phases.append((kernel, repeats, [given[key] for key in routine.arguments]))
         return NativeLoop(phases)
+
+    def _graph_loop(self, call: Mapping[Key, Tensor]) -> GraphLoop | None:
+        written = {key for routine in self._routines for key in routine.writes}
+        gpu = Gpu(self._routines[0].device)
+        try:
+            return GraphLoop(gpu, self._run_rounds, call, self._rounds, self._streams, written)
+        except RuntimeError as error:  # Nothing has run, so the state is as it was.
+            self._may_capture = False
+            reason = str(error).strip().partition("\n")[0]
+            warnings.warn(f"The step runs without a CUDA graph ({reason}).", stacklevel=2)
+            return None
+        finally:
+            self.completed = 0
+
+
+def _suits_a_cuda_graph(routines: Sequence[Routine], devices: set[torch.device]) -> bool:
+    """A graph has one GPU, and cannot call the host or another process."""
+    targets = (node.target for routine in routines for node in routine.graph.nodes)
+    return [device.type for device in devices] == ["cuda"] and all(
+        getattr(target, "namespace", "aten") in ("aten", "prims") for target in targets
+    )
 
 
 def _with_strides(x: Tensor, spec: Spec) -> Tensor:

@@ -62,7 +62,8 @@ class Streams:
         scalars = (RANDOM, CHUNK_ROUNDING, UPDATE_ROUNDING, PROGRESS, PER_STEP)
         self._scalars = {key: stream(key) for key in scalars if key in used}
 
-    def inputs(self, inputs: Sequence[Tensor]) -> dict[Key, Tensor]:
+    def inputs(self, inputs: Sequence[Tensor], leave: bool) -> dict[Key, Tensor]:
+        """With ``leave``, those that the model only reads stay on the device that they are on."""
         if len(inputs) != len(self._inputs):
             raise InputError(f"Expected {len(self._inputs)} input tensors, not {len(inputs)}.")
         tensors = {}
@@ -73,8 +74,10 @@ class Streams:
                     f"{shape.numel()}: {shape[:3].numel()} micro-batches of shape {[*shape[3:]]}."
                 )
             # A call that fails must leave the caller's data alone, so changes go to a copy.
-            if changed or x.dtype != dtype or x.device != device:
+            if changed or not (leave or x.device == device):
                 x = x.to(device, dtype, copy=True)
+            elif x.dtype != dtype:
+                x = x.to(dtype)
             tensors[key] = x.contiguous().view(*shape)
         return tensors
 
