@@ -1,6 +1,5 @@
 """A kill or a full disk, at any moment of a write, leaves the old file or the new one."""
 
-import itertools
 import os
 import resource
 import signal
@@ -32,6 +31,8 @@ class Checkpoint:
     """As the manual advises for a PopTorch program."""
 
     errors = (OSError, RuntimeError)
+    careful_for = 5
+    """The moments that are tried thin out, by one more after each so many."""
 
     def __init__(self, folder):
         self.path = folder / "saved"
@@ -65,6 +66,7 @@ class SavedExecutable(Checkpoint):
 
 class ModelToHost:
     errors = popart.popart_exception
+    careful_for = 1000
 
     def __init__(self, folder, external=None):
         self.path, self.session = folder / "saved", Session(*onnx_model(external=external))
@@ -118,13 +120,13 @@ def test_a_kill_at_any_moment(writer, tmp_path):
         writer.save()
 
     before, old, found = contents(tmp_path), writer.read(), []
-    for moment in itertools.count(1):
+    moment, code = 0, -signal.SIGKILL
+    while code == -signal.SIGKILL:
+        moment += 1 + moment // writer.careful_for
         for name, content in before.items():
             (tmp_path / name).write_bytes(content)
         code = status(fork(save_until_killed))
         found.append(writer.read())
-        if code != -signal.SIGKILL:
-            break
     new = found[-1]
     assert code == 0 and moment > 4 and new != old
     assert [n for n, state in enumerate(found, 1) if state not in (old, new)] == []

@@ -50,7 +50,7 @@ def test_a_checkpoint_of_a_later_release_is_refused(tmp_path):
     path = str(tmp_path / "model.onnx")
     Session(model, loss).train([0]).popart.modelToHost(path)
     saved = onnx.load(path)
-    (record,) = saved.metadata_props
+    (record,) = (entry for entry in saved.metadata_props if entry.key == "tremula.checkpoint")
     record.value = record.value.replace('"version": 1', '"version": 99')
     with pytest.raises(popart.popart_exception, match=r"version 99.*Upgrade"):
         Session(saved.SerializeToString(), loss)
