@@ -128,6 +128,7 @@ def test_annotations_nest_and_end_with_their_scope():
     [
         (lambda b: b.aiOnnx.neg(["ghost"]), popart_exception, "Unknown tensor 'ghost'"),
         (lambda b: b.aiOnnx.add(["x"]), popart_exception, "invalid number of inputs 1"),
+        (lambda b: b.aiOnnx.split(["x"], 10**9), popart_exception, "invalid number of outputs"),
         (lambda b: b.aiOnnx.neg("x"), TypeError, "is not a list"),
         (lambda b: b.aiOnnx.softmax(["x"], dim=1), TypeError, "'dim' is unknown"),
         (lambda b: b.aiOnnx.gelu(["x"]), AttributeError, "no operator 'gelu'"),

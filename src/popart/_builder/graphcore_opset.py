@@ -1,7 +1,6 @@
 """``builder.aiGraphcore``: the methods that add the ``ai.graphcore`` operators."""
 
 import enum
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,6 +16,7 @@ from popart._builder.methods import (
     GRAPH,
     INT,
     INTS,
+    MOST_OUTPUTS,
     NUM_OUTPUTS,
     STRING,
     STRINGS,
@@ -163,7 +163,7 @@ METHODS: dict[str, Method] = {
         NUM_OUTPUTS,
         Parameter("callee", GRAPH),
         inputs=(0, None),
-        outputs=sys.maxsize,
+        outputs=MOST_OUTPUTS,
         prepare=_check_call,
     ),
     "copyvarupdate": _op("CopyVarUpdate", inputs=2, prepare=_check_variable),
@@ -231,7 +231,7 @@ METHODS: dict[str, Method] = {
             Parameter("numConvs", INT, None, keyword_only=True),
         ],
         (1, None),
-        sys.maxsize,
+        MOST_OUTPUTS,
         _flatten_convolutions,
     ),
     "nllloss": _op(

@@ -18,6 +18,7 @@ from popart._errors import popart_exception
 from popart._tensor_info import ONNX_TYPES, to_data_type
 
 REQUIRED = inspect.Parameter.empty
+MOST_OUTPUTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -164,12 +165,6 @@ class Method:
 
     def call(self, graph: Graph, domain: str, version: int, values: dict[str, Any]) -> Any:
         """Adds the node. One output is returned as a name, and several as a list."""
-        count = values.get(NUM_OUTPUTS.name, self.outputs)
-        if not 0 <= count <= self.outputs:
-            raise popart_exception(
-                f"{self.op_type} has an invalid number of outputs {count}. Must be between "
-                f"0..{self.outputs}"
-            )
         (least, most), given = self.inputs, len(values.get(ARGS.name, ()))
         if given < least or (most is not None and given > most):
             raise popart_exception(
@@ -178,6 +173,12 @@ class Method:
             )
         if self.prepare:
             self.prepare(graph, values)
+        count = values.get(NUM_OUTPUTS.name, self.outputs)
+        if not 0 <= count <= min(self.outputs, MOST_OUTPUTS):
+            raise popart_exception(
+                f"{self.op_type} has an invalid number of outputs {count}. Must be between "
+                f"0..{min(self.outputs, MOST_OUTPUTS)}"
+            )
         attributes = [
             helper.make_attribute(item.attribute or item.name, value, attr_type=item.kind.stored)
             for item in self.parameters
