@@ -92,7 +92,7 @@ class Session:
 
 
 def fork(work):
-    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     return child
 

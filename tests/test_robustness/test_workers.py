@@ -8,6 +8,7 @@ import torch
 
 import poptorch
 from poptorch import DataLoaderMode, SharingStrategy
+from tests.test_robustness.support import fork, status
 
 
 class Dies(torch.utils.data.Dataset):
@@ -23,15 +24,6 @@ class Dies(torch.utils.data.Dataset):
         return torch.tensor(index)
 
 
-@pytest.fixture(autouse=True)
-def give_up_on_a_hang():
-    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the loader hangs"))
-    signal.alarm(120)
-    yield
-    signal.alarm(0)
-    signal.signal(signal.SIGALRM, before)
-
-
 @pytest.mark.parametrize("at", [0, 21])
 @pytest.mark.parametrize(
     ("mode", "workers"),
@@ -42,12 +34,16 @@ def test_a_killed_worker(mode, workers, at):
     seen = []
 
     def read():
-        options = poptorch.Options()
-        for batch in poptorch.DataLoader(
-            options, Dies(at), 4, num_workers=workers, mode=mode, async_options=forked
-        ):
-            seen.extend(batch.tolist())
+        settings = {"num_workers": workers, "mode": mode, "async_options": forked}
+        try:
+            for batch in poptorch.DataLoader(poptorch.Options(), Dies(at), 4, **settings):
+                seen.extend(batch.tolist())
+        finally:  # PyTorch's handler would report the same death again, at any later line.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
-    with pytest.raises((poptorch.Error, RuntimeError), match=r"fetcher|worker"):
-        read()
-    assert seen == list(range(len(seen))) and len(seen) <= at
+    def read_until_the_error():
+        with pytest.raises((poptorch.Error, RuntimeError), match=r"fetcher|worker"):
+            read()
+        assert seen == list(range(len(seen))) and len(seen) <= at
+
+    assert status(fork(read_until_the_error)) == 0
