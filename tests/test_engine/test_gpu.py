@@ -169,7 +169,7 @@ def test_graph_loop_copies_blocks_in_and_out(fusion, monkeypatch):
     options = run.options("direct")
     options.Tremula.maxFusion(fusion)
     run.check(Staged(1), options, tolerance=1e-3)
-    assert [loop.completed for loop in loops] == [18, 18]
+    assert [type(loop) for loop in loops] == [GraphLoop] * 2
 
 
 @pytest.mark.cuda

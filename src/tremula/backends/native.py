@@ -133,14 +133,8 @@ class NativeLoop:
         driver = self._kernels[0].driver
         self._loop = driver.tremula_new_loop(self._phases, len(phases), inductor.to_handles(own))
         weakref.finalize(self, driver.tremula_free_loop, self._loop)
-        self._run, self._completed = driver.tremula_run_loop, ctypes.c_int64()
-        self._counter = ctypes.addressof(self._completed)
+        self._run = driver.tremula_run_loop
 
-    @property
-    def completed(self) -> int:
-        """The iterations that the last run finished, which matters if it was interrupted."""
-        return self._completed.value
-
-    def run(self, tensors: list[Tensor], iterations: int) -> None:
-        self._completed.value = 0
-        self._run(self._loop, inductor.to_handles(tensors), iterations, self._counter)
+    def run(self, tensors: list[Tensor], iterations: int, done: ctypes.c_int64) -> None:
+        """``done`` counts the finished iterations, which matters if the run is interrupted."""
+        self._run(self._loop, inductor.to_handles(tensors), iterations, ctypes.addressof(done))

@@ -54,7 +54,7 @@ def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
     index = index.view([x.shape[axis] for axis in order]).to(torch.int32)
     index = index.permute([order.index(axis) for axis in range(x.dim())])
     # In 32 bits, which wrap round: a CPU has no quick vector multiplication of 64.
-    start, step = ((part - 2**31).to(torch.int32) for part in (key, mix(key)))
+    start, step = (torch.stack([key, mix(key)]) - 2**31).to(torch.int32).unbind()
     noise = ((index * step + start) >> 8 & 0xFFFFFF).to(torch.float32) * 2.0**-24
     power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
     spacing = power.clamp(_HALF_SMALLEST_NORMAL, _HALF_LARGEST_POWER) * _HALF_MANTISSA

@@ -12,6 +12,7 @@ from tremula.errors import DeviceError, InputError, PlanError
 from tremula.graph import Key
 from tremula.plan import Plan
 from tremula.program import LOSS, Program
+from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.runtime.machine import Counters, Machine
 from tremula.runtime.observer import Observer
 from tremula.runtime.summary import Summary
@@ -193,8 +194,9 @@ class Executable:
                 if key not in store.slots:
                     raise InputError(f"The compiled model has no {key.kind} named {key.name}.")
                 store.validate(key, tensor)
-            for key, tensor in tensors.items():
-                store.write(key, tensor)
+            with DeferredInterrupt():
+                for key, tensor in tensors.items():
+                    store.write(key, tensor)
 
     def _build(self, devices: tuple[torch.device, ...]) -> Machine:
         """Build for ``devices``, and move the state there."""

@@ -4,6 +4,7 @@ A graph works on fixed addresses, so a call passes through it in blocks of round
 replays one block, the next block's inputs are uploaded on a stream of their own.
 """
 
+import ctypes
 from collections.abc import Callable, Collection, Mapping
 
 import torch
@@ -65,10 +66,8 @@ class GraphLoop:
         ]
         fixed, block = dict(zip(call, self._fixed, strict=True)), self._block
         self._replay = gpu.capture(lambda: work(fixed, block))
-        self.completed = 0
 
-    def run(self, tensors: list[Tensor], iterations: int) -> None:
-        self.completed = 0
+    def run(self, tensors: list[Tensor], iterations: int, done: ctypes.c_int64) -> None:
         with DeferredInterrupt() as interrupt:
             for block in range(iterations // self._block):
                 parts = self._parts(tensors, block)
@@ -78,7 +77,7 @@ class GraphLoop:
                 for fixed, part, written in zip(self._fixed, parts, self._written, strict=True):
                     if written:
                         part.copy_(fixed)
-                self.completed += self._block
+                done.value += self._block
                 interrupt.deliver()
 
     def _parts(self, tensors: list[Tensor], block: int) -> list[Tensor]:

@@ -13,6 +13,7 @@ from tremula.graph import Key
 from tremula.plan import Plan
 from tremula.program import Program
 from tremula.runtime.agreement import Agreement
+from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.runtime.kernels import Kernels
 from tremula.runtime.observer import Watch
 from tremula.runtime.runner import Runner, rounds_and_chunks
@@ -94,23 +95,17 @@ class Machine:
             counters.seed, shared_seed, counters.micro_batches, counters.updates, coefficients
         )
         before = self._snapshot() if self._late_checks else {}
+        start, self._runner.completed.value = (counters.micro_batches, counters.updates), 0
         try:
             self._runner.run(call)
-        except BaseException:
+            if self._late_checks:
+                self._undo_if_failed(before)
+            self._advance(counters, *start)
+        except BaseException:  # Ctrl-C can come at any point, so advancing twice must be harmless.
             self._reset("accumulator", 0)
             self._reset("check", PASSED)
-            self._advance(counters)
+            self._advance(counters, *start)
             raise
-        if self._late_checks:
-            try:
-                self._raise_together(self._failure(self._late_checks), 0)
-            except InputError:
-                for key, tensor in before.items():
-                    self.store.tensors[key].copy_(tensor)
-                raise
-            finally:
-                self.store.evict(before)
-        self._advance(counters)
         if plan.broadcast_buffers and plan.total_replicas > 1:
             self._agreement.broadcast([self.store.tensors[key] for key in self._buffers])
         return self._streams.results(call, inputs)
@@ -149,10 +144,22 @@ class Machine:
     def _snapshot(self) -> dict[Key, Tensor]:
         return {key: self.store.tensors[key].clone() for key in self._changing}
 
-    def _advance(self, counters: Counters) -> None:
-        done = self._runner.completed
-        counters.micro_batches += self._plan.micro_batches // self._rounds * done
-        counters.updates += done if self._plan.optimizer is not None else 0
+    def _undo_if_failed(self, before: dict[Key, Tensor]) -> None:
+        try:
+            self._raise_together(self._failure(self._late_checks), 0)
+        except InputError:
+            with DeferredInterrupt():
+                for key, tensor in before.items():
+                    self.store.tensors[key].copy_(tensor)
+                self._runner.completed.value = 0
+            raise
+        finally:
+            self.store.evict(before)
+
+    def _advance(self, counters: Counters, micro_batches: int, updates: int) -> None:
+        done = self._runner.completed.value
+        counters.micro_batches = micro_batches + self._plan.micro_batches // self._rounds * done
+        counters.updates = updates + (done if self._plan.optimizer is not None else 0)
 
     def _reset(self, kind: str, number: int) -> None:
         for key, tensor in self.store.tensors.items():

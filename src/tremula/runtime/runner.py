@@ -1,5 +1,6 @@
 """Runs a Step's routines for one call, in the order of a schedule."""
 
+import ctypes
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -53,20 +54,16 @@ class Runner:
         self._loop: NativeLoop | GraphLoop | None = None
         self._edition = -1
         self.watch: Watch | None = None
-        self.completed = 0
-        """The rounds that the last call finished."""
+        self.completed = ctypes.c_int64()
+        """Counts the finished rounds. The caller zeroes it, so that no interrupt finds it stale."""
 
     def run(self, call: Mapping[Key, Tensor]) -> None:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
-        self.completed = 0
         loop = self._loop_for(call) if self._kernels.compiled else None
         if loop is None or self.watch is not None:
             self._run_rounds(call, self._rounds)
-            return
-        try:
-            loop.run([*call.values()], self._rounds)
-        finally:
-            self.completed = loop.completed
+        else:
+            loop.run([*call.values()], self._rounds, self.completed)
 
     def release(self) -> None:
         """Give back the memory that the loop keeps between calls."""
@@ -109,7 +106,7 @@ class Runner:
                         self.run_one(routine, tensors, row, in_flight[chunk])
                 for routine in self._step.updates:
                     self.run_one(routine, tensors, round_, {})
-                self.completed += 1
+                self.completed.value += 1
                 interrupt.deliver()
 
     def run_one(
@@ -185,7 +182,7 @@ class Runner:
             warnings.warn(f"The step runs without a CUDA graph ({reason}).", stacklevel=2)
             return None
         finally:
-            self.completed = 0
+            self.completed.value = 0  # Recording counted rounds that did not run.
 
 
 def _suits_a_cuda_graph(routines: Sequence[Routine], devices: set[torch.device]) -> bool:

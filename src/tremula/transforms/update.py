@@ -100,11 +100,13 @@ def _operands(builder: Builder, name: str, gradient: Tensor | None) -> Operands:
 def measure_count(layout: Layout) -> int:
     """How many sums over all weights an update needs before it can start."""
     optimizer = _optimizer(layout)
-    return len(optimizer.clips) + (optimizer.automatic_loss_scaling or layout.plan.check_floats)
+    checks = optimizer.automatic_loss_scaling or layout.plan.check_floats
+    return len(optimizer.clips) + (optimizer.headroom is not None) + checks
 
 
 def measure(builder: Builder, gradients: Gradients) -> Tensor | None:
-    """Each clip's squared norm, then a number that is NaN if any gradient is not finite."""
+    """Each clip's squared norm; how many more gradients are large than the headroom allows; and
+    a number that is NaN if any gradient is not finite."""
     layout, optimizer = builder.layout, _optimizer(builder.layout)
     if not (count := measure_count(layout)):
         return None
@@ -117,6 +119,10 @@ def measure(builder: Builder, gradients: Gradients) -> Tensor | None:
         for index, clip in enumerate(optimizer.clips):
             if clip.weights is None or name in clip.weights:
                 totals[index] = totals[index] + clipped.square().sum().float()
+        if (headroom := optimizer.headroom) and gradient is not None:
+            terms = layout.plan.accumulation * layout.plan.total_replicas
+            large = gradient.abs() * builder.load(DYNAMIC_SCALE)[0] > headroom.edge * terms
+            totals[-2] = totals[-2] + large.sum() - headroom.share * gradient.numel()
         if count > len(optimizer.clips):
             totals[-1] = totals[-1] + (clipped * 0).sum().float()
     if layout.sharded.isdisjoint(gradients):
@@ -201,10 +207,14 @@ def conclude(builder: Builder, measures: Tensor | None) -> None:
     finite = measures[-1] == 0
     if DYNAMIC_SCALE in builder.layout.slots:
         factor, streak = builder.load(DYNAMIC_SCALE).unbind()
-        streak = torch.where(finite, streak + 1, 0.0)
-        grow = streak >= _GROWTH_INTERVAL
-        factor = factor * torch.where(finite, torch.where(grow, 2.0, 1.0), 0.5)
-        new = [factor.clamp(*_SCALE_LIMITS), torch.where(grow, 0.0, streak)]
+        headroom = _optimizer(builder.layout).headroom
+        period = headroom.period if headroom else _GROWTH_INTERVAL
+        # An overflow costs an update, so the scale rests after one, however short the period.
+        streak = torch.where(finite, streak + 1, float(min(period - _GROWTH_INTERVAL, 0)))
+        due = streak >= period
+        change = torch.where(measures[-2] > 0, 0.5, 2.0) if headroom else 2.0
+        factor = factor * torch.where(finite, torch.where(due, change, 1.0), 0.5)
+        new = [factor.clamp(*_SCALE_LIMITS), torch.where(due, 0.0, streak)]
         builder.store(DYNAMIC_SCALE, torch.stack(new))
     elif GRADIENT_CHECK in builder.layout.slots:
         failed = torch.where(finite, PASSED, 0)
