@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 import popart
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-BATCHES_PER_STEP = 10
+BATCHES_PER_STEP, WARM_UP_STEPS = 10, 4
 Samples = list[tuple[str, int]]
 
 
@@ -63,7 +63,8 @@ def train(args: argparse.Namespace, images: str, size: list[int], samples: Sampl
         for step in range(args.steps):
             chosen = random.choice(len(samples), BATCHES_PER_STEP * args.batch_size)
             x, y = load([samples[index] for index in chosen], size)
-            session.updateOptimizerFromHost(lamb(args.rate * (1 - step / args.steps)))
+            share = min((step + 1) / WARM_UP_STEPS, 1 - step / args.steps)
+            session.updateOptimizerFromHost(lamb(args.rate * share))
             session.run(popart.PyStepIO({images: x, labels: y}, anchors))
             print(f"step {step + 1} of {args.steps}: loss {anchors[loss].mean():.3f}", flush=True)
 
@@ -81,7 +82,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float]:
         parser.add_argument(name, type=Path)
     parser.add_argument("--steps", type=int, default=15, help=f"of {BATCHES_PER_STEP} batches")
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--rate", type=float, default=0.005)
+    parser.add_argument("--rate", type=float, default=0.001)
     parser.add_argument("--test-images", type=int, default=2000, help="a fixed random sample")
     args = parser.parse_args(arguments)
     if min(args.steps, args.batch_size, args.test_images) < 1:

@@ -60,7 +60,9 @@ def adaptive(w, g, state, t, h, form):
     else:
         x = rate * g / np.sqrt(square + eps) if tensorflow else g / (np.sqrt(square) + eps)
     state["v"] = h.get("momentum", 0) * state["v"] + x
-    return w - (1 if tensorflow else rate) * state["v"] - rate * late
+    if tensorflow:
+        return w - state["v"] - (1 if "momentum" in h else rate) * late
+    return w - rate * (state["v"] + late)
 
 
 FORMULAS = {popart.SGD: sgd, popart.Adam: adam, popart.Adaptive: adaptive}
@@ -83,6 +85,7 @@ CASES = {
     **{mode.name: (popart.Adaptive, ADAPTIVE, {"mode": mode}) for mode in AdaptiveMode},
     "RMSProp L2": (popart.Adaptive, ADAPTIVE | {"momentum": 0.5}, L2),
     "TensorFlow": (popart.Adaptive, ADAPTIVE | {"momentum": 0.5}, TENSORFLOW),
+    "TensorFlow without momentum": (popart.Adaptive, ADAPTIVE, TENSORFLOW),
     "TensorFlow centred": (
         popart.Adaptive,
         ADAPTIVE,

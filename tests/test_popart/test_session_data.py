@@ -278,3 +278,16 @@ def test_synthetic_data_needs_no_arrays():
     session.run(popart.PyStepIO({}, {}))
     x = np.random.default_rng(0).standard_normal((1, support.BATCH, support.WIDTH))
     assert_close(read(session), support.descend(net.weights, x))
+
+
+def test_an_exporters_scalars_are_trained_with_a_warning(capsys):
+    builder = popart.Builder()
+    half = builder.addInitializedInputTensor(np.array(0.5, np.float32), "half")
+    net = network()
+    net.loss = builder.aiOnnx.mul([builder.addInputTensor("FLOAT", [1], "x"), half])
+    model = onnx.load_from_string(builder.getModelProto())
+    model.producer_name = "pytorch"
+    session = training(net, model=model.SerializeToString())
+    assert "['half'] will be trained" in capsys.readouterr().err
+    step(session, np.float32([2]))
+    assert_close(read(session, [half]), {half: 0.3})

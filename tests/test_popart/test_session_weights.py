@@ -47,6 +47,21 @@ def test_a_saved_model_resumes_bit_for_bit(prefixes, tmp_path):
         assert_close(read(resumed, names), read(session, names), 0)
 
 
+def test_a_checkpoint_can_be_loaded_before_the_device_is_prepared(tmp_path):
+    net, file, optimizer = network(), tmp_path / "model.onnx", popart.Adam({})
+    session = training(net, optimizer)
+    step(session, data())
+    session.modelToHost(file)
+    new = popart.TrainingSession(
+        net.proto, popart.DataFlow(1), net.loss, optimizer, support.device()
+    )
+    new.resetHostWeights(file)
+    new.prepareDevice()
+    new.weightsFromHost()
+    names = ["w0", "Accl2___w1", "Step___w2"]
+    assert_close(read(new, names), read(session, names), 0)
+
+
 def test_onnx_runtime_runs_the_trained_model(tmp_path):
     net, x = network(), data(1)
     session = training(net)

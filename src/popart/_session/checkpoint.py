@@ -107,7 +107,8 @@ def write(
         protos[name].CopyFrom(numpy_helper.from_array(array, name))
         if listed:  # Programs read the field that their weights came in.
             protos[name].ClearField("raw_data")
-            protos[name].float_data.extend(array.ravel().tolist())
+            for piece in x.reshape(-1).split(2**20):
+                protos[name].float_data.extend(piece.tolist())
     if record is not None:
         entries = (entry for entry in model.metadata_props if entry.key == _KEY)
         (next(entries, None) or model.metadata_props.add(key=_KEY)).value = json.dumps(record)

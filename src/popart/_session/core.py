@@ -90,6 +90,7 @@ class Core:
         engine_plan = plan.make_plan(options, batches, program.state)
         self._binding = None
         if optimizer is not None:
+            model.warn_of_trained_scalars(program.trainable)
             scaling = options.automaticLossScalingSettings
             self._binding = Binding(optimizer, program.trainable, model.initializers, scaling)
             if scaling.enabled and not _has_half_gradients(graph):

@@ -23,6 +23,7 @@ from tremula.plan import Grouping
 from tremula.program import Block, Program
 
 _FLOATS = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE")}
+_EXPORTERS = ("pytorch", "tf2onnx")
 _INDICES = {onnx.TensorProto.INT32, onnx.TensorProto.INT64}
 
 
@@ -129,6 +130,15 @@ class Model:
             replicas=self._replicas,
         )
 
+    def warn_of_trained_scalars(self, weights: Sequence[str]) -> None:
+        """Exporters store the numbers of a formula as initializers too."""
+        scalars = [name for name in weights if not self.initializers[name].dims]
+        if scalars and self.proto.producer_name in _EXPORTERS:
+            log.warn(
+                f"The scalar initializers {scalars} will be trained. If they are constants, "
+                "freeze them with GraphTransformer.convertInitializersToConstants."
+            )
+
     def _placing(self, graph: importer.Graph, name: str) -> Callable[[Tensor], Tensor]:
         """No node makes an input or a weight, so its gradient goes with its first reader."""
         readers = (step for step in graph.steps if graph.named[name] in step.operands())
@@ -160,7 +170,8 @@ class Model:
             floats = (n for n, tensor in self.initializers.items() if tensor.data_type in _FLOATS)
             return {*names, *self._written, *floats}
         if not self._options.constantWeights:
-            return set(self.initializers)
+            others = (n for n, tensor in self.initializers.items() if not _is_shape(tensor))
+            return {*names, *self._written, *others}
         writes = any(
             node.op_type == "CopyVarUpdate"
             or (node.op_type == "BatchNormalization" and any(node.output[1:]))
@@ -214,6 +225,15 @@ class Model:
                 first = importer.to_numpy(importer.from_proto(tensor)[0], tensor.data_type)
                 tensor.CopyFrom(onnx.numpy_helper.from_array(first, tensor.name))
         return proto
+
+
+def _is_shape(tensor: onnx.TensorProto) -> bool:
+    """Whether it looks like a shape or a list of axes, of which exporters write many."""
+    return (
+        tensor.data_type == onnx.TensorProto.INT64
+        and len(tensor.dims) < 2
+        and sum(tensor.dims) <= 8
+    )
 
 
 def _declared_sizes(kind: onnx.TypeProto.Tensor) -> list[Any]:

@@ -61,6 +61,9 @@ class HostWeights:
     ) -> None:
         """``used`` has the initializers that the Program depends on, frozen or not."""
         self._model, self._used, self._binding = model, used, binding
+        self._unmade = {*binding.state, *binding.steps} if binding else set()
+        self._saved = {n: x for n, x in model.initializers.items() if n in self._unmade}
+        """The optimiser's state from earlier training, until the engine has made its own."""
         self.tensors = dict(state)
         """What the device can be given. The optimiser's state joins when it is prepared."""
 
@@ -70,9 +73,9 @@ class HostWeights:
             names = [*self._binding.state, *self._binding.steps]
             fresh = read_device(executable, self._binding, names)
             self.tensors |= {name: _compact(fresh[name]) for name in names}
-            self.reset(
-                [self._model.initializers[n] for n in names if n in self._model.initializers]
-            )
+            self._unmade = set()
+            self.reset(self._saved.values())
+            self._saved = {}
 
     def get(self, name: str) -> Tensor:
         if name in self.tensors:
@@ -114,9 +117,12 @@ class HostWeights:
         self._replace(new)
 
     def reset(self, initializers: Iterable[onnx.TensorProto], ignore_unknown: bool = False) -> None:
-        new = {}
+        new, early = {}, {}
         for proto in initializers:
             name = proto.name
+            if name in self._unmade:
+                early[name] = proto
+                continue
             if name not in self.tensors and name not in self._model.initializers:
                 if ignore_unknown:
                     continue
@@ -129,6 +135,7 @@ class HostWeights:
                     f"{_described(new[name])}."
                 )
         self._replace(new)
+        self._saved |= early
 
     def broadcast(self, root: int) -> None:
         """Among the launcher's instances, whether or not they train together."""

@@ -7,7 +7,8 @@
     v = momentum * v + x;  w = w - lr * v
 
 TensorFlow's RMSprop starts s at one, adds eps under the root, and applies lr before the
-momentum. ``weight_decay * w`` is added to v when decoupled, and to g otherwise.
+momentum. ``weight_decay * w`` is added to v when decoupled, and to g otherwise. So, as in
+the SDK, the decoupled decay of TensorFlow's form with momentum is not multiplied by lr.
 """
 
 from collections.abc import Mapping
@@ -50,7 +51,7 @@ def coefficients(
         "rate": -late,
         "early_rate": early,
         "unscale": scaling.undo,
-        "decay": hyper.get("weight_decay", 0.0) * (early if rule.decoupled_decay else 1.0),
+        "decay": hyper.get("weight_decay", 0.0),
         "keep": 1.0 if adagrad else hyper["alpha"],
         "take": 1.0 if adagrad else 1 - hyper["alpha"],
         "eps": hyper["eps"],
@@ -77,9 +78,11 @@ def step(rule: Adaptive, operands: Operands, clip: Tensor | None) -> Step:
         direction = gradient * ((state["average"] + c["eps"]) / (square + c["eps"])).sqrt()
         average("average", direction * direction)
     elif rule.tensorflow:
-        direction = gradient / (square + c["eps"]).sqrt() * c["early_rate"]
+        direction = gradient / (square + c["eps"]).sqrt()
     else:
         direction = gradient / (square.sqrt() + c["eps"])
-    if has_momentum(operands.group):
-        direction = state["velocity"] = state["velocity"] * c["momentum"] + direction
-    return Step(decayed(direction, operands, rule.decoupled_decay), state)
+    early_rate = c["early_rate"] if rule.tensorflow else None
+    if not has_momentum(operands.group):
+        return Step(scaled(decayed(direction, operands, rule.decoupled_decay), early_rate), state)
+    state["velocity"] = state["velocity"] * c["momentum"] + scaled(direction, early_rate)
+    return Step(decayed(state["velocity"], operands, rule.decoupled_decay), state)
