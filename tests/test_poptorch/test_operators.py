@@ -109,7 +109,14 @@ FUNCTIONS = {
     ),
     "ctc": lambda x, i: ctc(x, i, i % 3 + 1),
     "ctc of joined targets": lambda x, i: ctc(x, i, i[0, :3] % 3, blank=3, reduction="none"),
-    "fourier": lambda x, i: torch.fft.irfft(torch.fft.rfft(x) * 1j),
+    "fourier": lambda x, i: (torch.fft.irfft(torch.fft.rfft(x) * 1j), torch.fft.hfft(x)),
+    "masked assignment": lambda x, i: (
+        assigned(x, i > 1, x[0, 0]),
+        assigned(x, (slice(None), torch.arange(4) != i[0, 0]), x[:, :3] * 2),
+        x.masked_scatter(x > 0, x * 2),
+    ),
+    "filling": lambda x, i: (x[0].clone().fill_diagonal_(2), x.index_fill(1, i[0], x.mean())),
+    "constant split": lambda x, i: x.tensor_split(torch.tensor([1, 4]), 2),
     "checkpoint": lambda x, i: checkpoint(torch.sin, x * x, use_reentrant=False),
 }
 
@@ -238,6 +245,12 @@ def test_half_meets_float(function, dtype):
     torch.testing.assert_close(run(function, h, f), expected, rtol=5e-3, atol=5e-3)
 
 
+def test_parameters_stay_parameters():
+    model = Model("prelu")
+    model.function = lambda layer, x, i: x * layer.get_parameter("weight")[:, None]
+    assert_trains_like_eager(model, 1)
+
+
 def test_any_type_is_a_mask():
     x, mask = torch.ones(3), torch.tensor([1, 0, 1], dtype=torch.uint8)
     assert run(lambda x, m: x.masked_fill(m, 5), x, mask).tolist() == [5, 1, 5]
@@ -258,6 +271,8 @@ def test_inference_leaves_running_statistics():
         (lambda x, i: x[:, i[0, 0] : i[0, 1] + 1], "length of this slice depends"),
         (lambda x, i: x[:, i[0, 0] + 9], "Index 10 is out of range"),
         (lambda x, i: x[x > 0], "static shapes"),
+        (lambda x, i: assigned(x, i > 0, x[0]), "selects 8 elements, but 4 values"),
+        (lambda x, i: x.masked_scatter(x > 0, x[0]), "selects 48 elements, but the source has 24"),
         (lambda x, i: i[0].bincount(), "minlength"),
         (lambda x, i: i[0].bincount(minlength=1), "Index 1 is out of range"),
         (lambda x, i: pack_padded_sequence(x, i[0]), "Give the lengths as constants"),

@@ -38,6 +38,11 @@ def state_tables(layer: nn.Module) -> dict[str, dict[str, Any]]:
     return {"Buffer": layer._buffers, "Parameter": layer._parameters}
 
 
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Make a tensor subclass's instance pass ``isinstance(tensor, nn.Parameter)``."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def without_validation() -> Iterator[None]:
     """Distributions do not check their arguments, which would branch on values."""

@@ -74,6 +74,12 @@ def _masked_select(function: Any, input: Tensor, mask: Tensor) -> Tensor:
     return input[mask.bool()]
 
 
+def _tensor_split(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], Tensor):
+        args = (args[0].tolist(), *args[1:])
+    return function(input, *args, **kwargs)
+
+
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         if not is_known(tensor):
@@ -117,6 +123,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_FOLLOWING_INPUT, _following_input),
     **dict.fromkeys(_named("take_along_dim"), _take_along_dim),
     **dict.fromkeys(_named("masked_select"), _masked_select),
+    **dict.fromkeys(_named("tensor_split"), _tensor_split),
     **dict.fromkeys(_named("bincount"), _bincount),
     **recurrent.HANDLERS,
     F.one_hot: _one_hot,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tremula._torch.modules import NORMALISATIONS, state_tables
+from tremula._torch.modules import NORMALISATIONS, mark_as_parameter, state_tables
 from tremula._torch.tracing import is_fake
 from tremula.capture.backward_hooks import recording_backward_hooks
 from tremula.capture.function import capture
@@ -44,6 +44,9 @@ def capture_module(
             )
 
     def function(fakes: dict[str, Tensor], fake_inputs: list[Tensor]) -> Sequence[Tensor]:
+        for name, tensor in state.items():
+            if isinstance(tensor, nn.Parameter):
+                mark_as_parameter(fakes[name])
         with (
             _substituted(module, {key: fakes[name] for key, name in names.items()}),
             recording_backward_hooks(module) if training else contextlib.nullcontext(),

@@ -137,7 +137,7 @@ def _batch_norm(
         if running is not None:
             batch = _cast(record, record(aten.detach.default, batch), running.dtype)
             record(aten.lerp_.Scalar, running, batch, momentum)
-    return y, mean, variance
+    return y, mean, record(aten.rsqrt.default, record(aten.add.Tensor, variance, eps))
 
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {aten.native_batch_norm.default: _batch_norm}

@@ -55,6 +55,7 @@ class Recorder(Tracer):
         self.watched: dict[int, tuple[Tensor, int]] = {}
         """By id: each stand-in for a gradient, and the number of its ``watch`` node."""
         self._parameters: set[int] = set()
+        self._conjugates: set[int] = set()  # Copies that PyTorch makes out of autograd's sight.
         self._owners: dict[int, Tensor] = {}  # The first tensor seen in each storage.
         self._carrying: set[int] = set()  # Storages whose values a gradient may flow through.
         self._overwritten: dict[tuple[Any, int], Tensor] = {}
@@ -159,6 +160,8 @@ class Recorder(Tracer):
             result = self.record(op, *harmonize(self.record, op, args), **kwargs)
         if carries:
             self._carrying.update(map(storage_id, tensors_in(result)))
+            if op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
+                self._conjugates.add(id(result))
         for owner, old in hidden:
             self._after_hidden_write(owner, old)
         return result
@@ -172,7 +175,7 @@ class Recorder(Tracer):
 
     def _is_attached(self, tensor: Tensor) -> bool:
         if not tensor.requires_grad:
-            return False
+            return id(tensor) in self._conjugates
         return id(tensor) in self._parameters or tensor.grad_fn is not None
 
     def _hides_write(self, target: Tensor) -> bool:

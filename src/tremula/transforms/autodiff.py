@@ -1,11 +1,13 @@
 """Traces one segment's forward and backward pass over a chunk of micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tremula._torch.tracing import DATA_DEPENDENT
+from tremula.errors import CaptureError
 from tremula.graph import Key, Spec, value
 from tremula.plan import Grouping, Keep
 from tremula.program import LOSS, RANDOM
@@ -68,7 +70,7 @@ class SegmentPass:
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if seeds and leaves:
             outputs, cotangents = zip(*seeds, strict=True)
-            found = torch.autograd.grad(outputs, [*leaves.values()], cotangents, allow_unused=True)
+            found = _differentiate(outputs, [*leaves.values()], cotangents)
         gradients = {}
         with torch.no_grad():
             for (key, leaf), gradient in zip(leaves.items(), found, strict=True):
@@ -186,6 +188,18 @@ class SegmentPass:
             self._builder.store(key, total + grid.sum(0, dtype=total.dtype))
         else:
             self._builder.store(key, grid if keep is Keep.ALL else grid[-1])
+
+
+def _differentiate(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    try:
+        return torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
+    except DATA_DEPENDENT as error:
+        raise CaptureError(
+            f"The backward pass needs {error.func}, whose result has no static shape. Replace "
+            "indexing by a mask with torch.where(), or detach() what needs no gradient."
+        ) from None
 
 
 def _with_strides_of(model: Tensor, x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from tremula._torch.tracing import retrace
 from tremula.capture.ctc import CTC_LOSS
 from tremula.graph import Graph, Key, ancestors, call, is_view, tensors_in, value
 from tremula.program import RANDOM, Program, note
+from tremula.transforms.indexing import lone_mask, masked_rows
 
 aten = torch.ops.aten
 PASSED = torch.iinfo(torch.int64).min
@@ -124,6 +125,23 @@ def _subscripts(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
     return {"indices": indices}
 
 
+def _assignment(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
+    if (axis := lone_mask(a["indices"])) is not None:
+        mask = a["indices"][axis]
+        if (count := masked_rows(a["self"], mask, a["values"]).shape[axis]) != 1:
+            message = f"A mask selects {{value}} elements, but {count} values are assigned to them."
+            checker.require(mask.sum() == count, mask.sum(), message)
+    return _subscripts(checker, a)
+
+
+def _masked_scatter(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
+    count = a["source"].numel()
+    wanted = torch.broadcast_tensors(a["mask"], a["self"])[0].sum()
+    message = f"The mask of masked_scatter selects {{value}} elements, but the source has {count}."
+    checker.require(wanted <= count, wanted, message)
+    return {"mask": a["mask"] & (wanted <= count)}
+
+
 def _unpool(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
     return {"indices": checker.index(a["indices"], torch.Size(a["output_size"]).numel())}
 
@@ -169,7 +187,9 @@ _RULES: dict[Any, Rule] = {
     ),
     aten.index_fill: _along_dim(negative=True),
     **dict.fromkeys((aten.take, aten.put), _flat),
-    **dict.fromkeys((aten.index, aten.index_put), _subscripts),
+    aten.index: _subscripts,
+    aten.index_put: _assignment,
+    aten.masked_scatter: _masked_scatter,
     **dict.fromkeys((aten.max_unpool2d, aten.max_unpool3d), _unpool),
     **dict.fromkeys((aten.div, aten.floor_divide, aten.remainder, aten.fmod), _division),
     aten.binary_cross_entropy: _probabilities,

@@ -18,6 +18,7 @@ from tremula.graph import Graph, Key, call, value
 from tremula.ops import primitives
 from tremula.plan import Grouping
 from tremula.program import RANDOM, Program
+from tremula.transforms import indexing
 from tremula.transforms.convolution import convolve
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 
@@ -139,43 +140,6 @@ def _attention(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value]:
     return (_joined(lowering.lanes, attend, *operands),)
 
 
-def _masked_assignment(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value | None:
-    """``x[mask] = number``, without counting the mask's elements."""
-    *leading, mask = node.args[1]  # type: ignore[misc]
-    if any(leading) or mask is None or value(mask).dtype != torch.bool:  # type: ignore[arg-type]
-        return None
-    if value(node.args[2]).numel() != 1:  # type: ignore[arg-type]
-        return None
-
-    def assign(x: Tensor, mask: Tensor, number: Tensor) -> Tensor:
-        mask = mask.reshape(*mask.shape, *[1] * (x.dim() - len(leading) - mask.dim()))
-        number = number.reshape(()).to(x.dtype)
-        return torch.where(mask, x + number if a["accumulate"] else number, x)
-
-    return lowering.lanes.map(assign, a["self"], a["indices"][-1], a["values"])
-
-
-def _part_assignment(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value | None:
-    """``x[i] = y`` and ``x[i:j] = y``. PyTorch's rule gives the first a wrong gradient."""
-    whole, part, axis, *position = a.values()
-    if not laned_in((whole, part)):
-        return None
-    operands = map(lowering.lanes.spread, (whole, part))
-    return Laned(call(node, (*operands, axis + (axis >= 0), *position), {}))
-
-
-def _as_strided(lowering: Lowering, /, node: fx.Node, **a: Any) -> Value:
-    """The strides refer to the layout at capture, which may have changed. Gather instead."""
-    old = value(node.all_input_nodes[0])
-    cells = old.untyped_storage().nbytes() // old.itemsize
-    device = lowering.tracer.device
-    memory = torch.arange(cells, device=device)
-    held = memory.as_strided(old.shape, old.stride(), old.storage_offset()).flatten()
-    element = torch.zeros_like(memory).scatter(0, held, torch.arange(old.numel(), device=device))
-    wanted = element.as_strided(a["size"], a["stride"], value(node).storage_offset())
-    return lowering.lanes.map(lambda x: x.flatten()[wanted], a["self"])
-
-
 def _with_gradient(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value, ...]:
     lanes, rule = lowering.lanes, lowering.program.gradient_rules[a["rule"]]
     values, inputs = a["values"], a["inputs"]
@@ -269,6 +233,10 @@ def _host_call(lowering: Lowering, /, node: fx.Node, **a: Any) -> Any:
     return lanes.map(primitives.host_call, inputs, a["function"], results)
 
 
+def _on_lanes(rule: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda lowering, /, node, **a: rule(lowering.lanes, node, a)
+
+
 def _only_first_result_used(node: fx.Node) -> bool:
     return all(user.args[1] == 0 for user in node.users)
 
@@ -278,10 +246,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _group_norm,
     aten.native_batch_norm.default: _fixed_batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
-    aten.index_put.default: _masked_assignment,
-    aten.select_scatter.default: _part_assignment,
-    aten.slice_scatter.default: _part_assignment,
-    aten.as_strided.default: _as_strided,
+    **{op: _on_lanes(rule) for op, rule in indexing.RULES.items()},
     primitives.batch_norm.default: _batch_norm,
     primitives.with_gradient.default: _with_gradient,
     primitives.host_call.default: _host_call,
