@@ -291,3 +291,14 @@ def test_an_exporters_scalars_are_trained_with_a_warning(capsys):
     assert "['half'] will be trained" in capsys.readouterr().err
     step(session, np.float32([2]))
     assert_close(read(session, [half]), {half: 0.3})
+
+
+def test_a_tensor_that_a_node_passes_through_has_its_own_gradient():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [1], "x")
+    same = builder.aiOnnx.identity([x])
+    net = network()
+    net.loss = builder.aiOnnx.add([x, builder.aiGraphcore.scale([same], 3.0)])
+    expected = {"Gradient___x": [4], f"Gradient___{same}": [3]}
+    session = training(net, anchors=list(expected), model=builder.getModelProto())
+    assert_close(step(session, np.float32([1])), expected)

@@ -65,7 +65,8 @@ class Core:
         self._name, self._subject = name, hints.subject(name, self._options, patterns)
         self._forward_only: Runner | None = None
         self._prepared = self._loaded = self._has_run = self._weights_sent = False
-        plan.check_options(self._options, training=loss is not None)
+        self._ipus = plan.ipus_per_replica(self._options, self._device)
+        plan.check_options(self._options, loss is not None, self._ipus)
         self._stored = checkpoint.read(source)
         self._record = checkpoint.record_of(self._stored.model)
         with translated():
@@ -85,7 +86,7 @@ class Core:
                 "All operations in the main graph were pruned, nothing to compute"
             )
         infos = {a: info_of(a.name, graph.named[a.subject]) for a in (*values, *gradients)}
-        self._place(graph)
+        self._place(graph, watched)
         program = model.capture(graph, watched)
         engine_plan = plan.make_plan(options, batches, program.state)
         self._binding = None
@@ -106,11 +107,11 @@ class Core:
             model, program, engine_plan, list(graph.inputs), infos, self._binding, self._weights
         )
 
-    def _place(self, graph: Graph) -> None:
+    def _place(self, graph: Graph, watched: Sequence[str]) -> None:
         options, blocks = self._options, self._model.blocks
-        blocks |= placement.place(graph, options, plan.ipus_per_replica(options, self._device))
+        blocks |= placement.place(graph, options, self._ipus)
         if options.enablePipelining:
-            placement.check_depth(graph, blocks, options, self._flow.batchesPerStep())
+            placement.check_depth(graph, blocks, watched, options, self._flow.batchesPerStep())
 
     def _state_info(self, anchor: anchors.Anchor) -> TensorInfo:
         assert self._binding is not None
@@ -188,8 +189,7 @@ class Core:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Build the model for the device and, with ``loadEngine``, attach to it."""
         if not self._prepared:
-            ipus = plan.ipus_per_replica(self._options, self._device)
-            placement.check_ipus(self._model.blocks, ipus)
+            placement.check_ipus(self._model.blocks, self._ipus)
             with translated():
                 self._build()
             self._prepared = True
@@ -281,7 +281,8 @@ class Core:
 
     def setRandomSeed(self, seedValue: int) -> None:
         """Sessions with one seed draw the same numbers. Without this call, the seed is random."""
-        self._require_prepared("Devicex::setRandomSeedFromHost(uint64_t)")
+        if self._options.enableStochasticRounding or seeds.draws(self._executable.program):
+            self._require_prepared("Devicex::setRandomSeedFromHost(uint64_t)")
         self._executable.rng_state = seeds.state_of(seedValue)
 
     def getRandomSeed(self) -> int:

@@ -1,11 +1,16 @@
-"""The settings of a session that tune IPU hardware only, for its report."""
+"""The settings of a session that tune IPU hardware only."""
 
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import onnx
+
+from popart._dialect.names import EXCLUDE_PATTERNS
+from popart._errors import popart_exception
 from popart._options import SessionOptions
-from popart._patterns import Patterns
+from popart._patterns import NAMES, Patterns
+from tremula.onnx import all_nodes, describe
 from tremula.report import Hint, Subject
 from tremula.sdk.entry import Effect
 from tremula.sdk.popart_names import OPTIONS
@@ -19,6 +24,13 @@ def fields(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from fields(value, name + ".")
         else:
             yield name, value
+
+
+def check_exclusions(graph: onnx.GraphProto) -> None:
+    for node in all_nodes(graph.node):
+        texts = (text for a in node.attribute if a.name == EXCLUDE_PATTERNS for text in a.strings)
+        for name in {text.decode(errors="replace") for text in texts} - NAMES:
+            raise popart_exception(f"Invalid pattern name '{name}' on {describe(node)}.")
 
 
 def subject(name: str, options: SessionOptions, patterns: Patterns) -> Subject:

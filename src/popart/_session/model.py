@@ -16,6 +16,7 @@ from popart._enums import RecomputationType
 from popart._errors import popart_exception
 from popart._logging import log
 from popart._options import SessionOptions
+from popart._session.hints import check_exclusions
 from popart._tensor_info import ONNX_TYPES, TensorInfo, from_onnx_type
 from tremula import onnx as importer
 from tremula.capture import set_block
@@ -72,6 +73,7 @@ class Model:
             if name in self.initializers and grouping.getNumGroups() > 1:
                 settings.shapeOnReplica(self.initializers[name].dims, self._replicas, name)
                 self.groups[name] = Grouping(grouping.getGroupSize(), grouping.getStride())
+        check_exclusions(graph)
         self._written = dialects.written_state(proto)
         for name in self._shapes.keys() - self.tensors:
             log.warn(f"InputShapeInfo names {name!r}, but the inputs are {list(self.inputs)}.")
@@ -121,10 +123,15 @@ class Model:
             if not isinstance(loss, importer.Value) or loss.tensor.numel() != 1:
                 raise popart_exception(f"Loss tensor, '{self.loss}', must be a scalar tensor")
         given = [n for n in (*gradients, self.loss or "") if n in graph.inputs or n in graph.state]
+        # A node may return its operand itself, whose gradient has other readers' terms too.
+        taps: dict[str, Callable[[Tensor], Tensor]] = {
+            n: torch.clone for n in gradients if n not in given
+        }
+        taps |= {name: self._placing(graph, name) for name in given if self.blocks}
         return graph.capture(
             self.loss,
             list(filter(self.is_weight, graph.state)) if self.training else (),
-            taps={name: self._placing(graph, name) for name in given if self.blocks},
+            taps=taps,
             gradients=gradients,
             groups={name: group for name, group in self.groups.items() if name in graph.state},
             replicas=self._replicas,

@@ -11,7 +11,7 @@ from popart._dialect import names
 from popart._enums import RecomputationType, RecomputeType, VirtualGraphMode
 from popart._errors import popart_exception
 from popart._options import SessionOptions
-from tremula.onnx import Graph, Node, describe
+from tremula.onnx import Graph, Node, Value, describe
 from tremula.program import Block
 
 _MOST_LISTED = 10
@@ -25,13 +25,6 @@ def place(graph: Graph, options: SessionOptions, ipus: int | None) -> dict[Node,
     by_hand = any(n.annotations.get(names.RECOMPUTE) == RecomputeType.Recompute for n in nodes)
     if automatic and by_hand and phases < 2:
         raise popart_exception("A mixture of auto and manual recomputation is not supported")
-    too_few = ipus == 1 and not options.enableExplicitMainLoops
-    if options.enablePipelining and (mode is VirtualGraphMode.Off or too_few):
-        raise popart_exception(
-            f"Pipelining requires more than 1 IPU (currently {ipus or 1}) and the "
-            f"'virtualGraphMode' session option to not be VirtualGraphMode::Off (currently "
-            f"VirtualGraphMode::{mode.name})."
-        )
     if mode is VirtualGraphMode.Off or not nodes:
         return {}
     if mode is VirtualGraphMode.ExecutionPhases:
@@ -93,7 +86,8 @@ def _manual(nodes: Sequence[Node], options: SessionOptions) -> list[Block]:
 
 def _split(graph: Graph, shares: Sequence[float]) -> list[int]:
     """Each step's piece. Pieces are runs of steps, and hold about their share of the memory."""
-    seen, costs = set(), []
+    seen: set[Value] = set()
+    costs = []
     for step in graph.steps:
         fresh = {*step.operands(), *step.outputs} - seen
         seen |= fresh
@@ -157,7 +151,11 @@ def _check_stages(graph: Graph, blocks: Sequence[Block]) -> None:
 
 
 def check_depth(
-    graph: Graph, blocks: dict[Node, Block], options: SessionOptions, batches: int
+    graph: Graph,
+    blocks: dict[Node, Block],
+    watched: Sequence[str],
+    options: SessionOptions,
+    batches: int,
 ) -> None:
     """There must be a micro-batch for each stage, those of the backward pass included."""
 
@@ -165,7 +163,7 @@ def check_depth(
         later = sorted({(b.stage, b.ipu) for b in blocks.values() if b.stage >= first})
         return len(list(itertools.groupby(ipu for _, ipu in later)))
 
-    weights = {graph.named[name] for name in graph.state} if graph.training else set()
+    weights = {graph.named[name] for name in (*graph.state, *watched)} if graph.training else set()
     trained = [blocks[s.node].stage for s in graph.steps if weights.intersection(s.operands())]
     needed = stages(0) + (stages(min(trained)) - 1 if trained else 0)
     what, depth = "batchesPerStep", batches

@@ -26,14 +26,18 @@ from tremula.sdk.popart_names import OPTIONS
 _FORWARD_ONLY = "Implicit pipelining forward-only program is not supported "
 
 
-def check_options(options: SessionOptions, training: bool) -> None:
-    """Refuse settings that contradict one another, whatever the model."""
+def check_options(options: SessionOptions, training: bool, ipus: int | None) -> None:
+    """Refuse settings that contradict one another, whatever the model.
+
+    ``ipus`` is the number that one replica has, if there is a limit.
+    """
     scaling, pipelined = options.automaticLossScalingSettings, options.enablePipelining
     accumulates, forward_only = (
         options.enableGradientAccumulation,
         options.createImplicitPipeliningFwdOnlyProgram,
     )
-    phased = options.virtualGraphMode is VirtualGraphMode.ExecutionPhases
+    mode = options.virtualGraphMode
+    phased = mode is VirtualGraphMode.ExecutionPhases
     depths = [options.defaultBufferingDepth, *options.bufferingDepthMap.values()]
     scale = "[AutomaticLossScale transform] "
     faults = {
@@ -43,9 +47,15 @@ def check_options(options: SessionOptions, training: bool) -> None:
             options.accumulationFactor > 1 and not accumulates
         ),
         "accumulationFactor must be at least 1.": options.accumulationFactor < 1,
-        "replicatedGraphCount must be at least 1.": options.replicatedGraphCount < 1,
         "accumulationAndReplicationReductionType must be Sum or Mean.": (
             options.accumulationAndReplicationReductionType is ReductionType.NoReduction
+        ),
+        f"Pipelining requires more than 1 IPU (currently {ipus or 1}) and the 'virtualGraphMode' "
+        f"session option to not be VirtualGraphMode::Off (currently {mode.name}).": (
+            pipelined
+            and (
+                mode is VirtualGraphMode.Off or (ipus == 1 and not options.enableExplicitMainLoops)
+            )
         ),
         "> 1 execution phases requires VirtualGraphMode::ExecutionPhases": (
             options.executionPhaseSettings.phases > 1 and not phased
@@ -84,19 +94,22 @@ def check_options(options: SessionOptions, training: bool) -> None:
 
 def replicas(options: SessionOptions) -> int:
     """Those in this process."""
+    if options.replicatedGraphCount < 1:
+        raise popart_exception("replicatedGraphCount must be at least 1.")
     return options.replicatedGraphCount if options.enableReplicatedGraphs else 1
 
 
 def ipus_per_replica(options: SessionOptions, device: DeviceInfo) -> int | None:
     """None on the Cpu device, which stands in for as many IPUs as a model is spread over."""
+    count = replicas(options)
     if device.type is DeviceType.Cpu:
         return None
-    if device.numIpus % replicas(options):
+    if device.numIpus % count:
         raise popart_exception(
             "For replicated graphs, the number of IPUs must be divisible by the replication "
-            f"factor. The device has {device.numIpus}, for {replicas(options)} replicas."
+            f"factor. The device has {device.numIpus}, for {count} replicas."
         )
-    return device.numIpus // replicas(options)
+    return device.numIpus // count
 
 
 def make_plan(options: SessionOptions, batches: int, weights: Collection[str]) -> Plan:

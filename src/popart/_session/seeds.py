@@ -8,13 +8,21 @@ or the stream of seed 2 would be that of seed 1 a micro-batch later.
 import operator
 from collections.abc import Sequence
 
+import torch
+
 from popart._errors import popart_runtime_error
+from tremula.program import Program
 
 State = tuple[int, int]
 
 _PLACES = 2**62
 _SCATTER = 0x278DDE6E5FD29F05  # Odd, and near the golden section of _PLACES.
 _WORD, _WORDS = 2**32, 4
+
+
+def draws(program: Program) -> bool:
+    tags = (getattr(node.target, "tags", ()) for node in program.graph.nodes)
+    return any(torch.Tag.nondeterministic_seeded in found for found in tags)
 
 
 def state_of(seed: int) -> State:
