@@ -217,7 +217,7 @@ for kind, name, empty in [
 case(
     "scatterreduce",
     [MATRIX, indices([4, 0], [1, 2]), normal(3, 5)],
-    lambda x, columns, initial: initial.scatter(1, columns, x),
+    lambda x, columns, initial: initial.scatter(1, columns, x[:2, :2]),
     "-partly",
     axis_size=5,
     reduction=ScatterReduction.NoReduction,
@@ -433,12 +433,20 @@ def read(session, name, like):
     return weights[name]
 
 
-def test_batch_norm_stores_the_biased_variance():
+def test_a_constant_has_a_gradient():
+    builder = popart.Builder()
+    x = builder.aiOnnx.constant(MATRIX)
+    loss = builder.aiOnnx.reducesumsquare([builder.aiOnnx.transpose([x])], keepdims=0)
+    np.testing.assert_allclose(run(builder, {}, [GRADIENT + x], loss)[0][0], 2 * MATRIX)
+
+
+@pytest.mark.parametrize(("opset", "correction"), [("aiOnnx", 0), ("aiGraphcore", 1)])
+def test_batch_norm_stores_its_variance(opset, correction):
     builder, feeds, (x,) = with_inputs(IMAGE)
     names = list(map(builder.addInitializedInputTensor, [*AFFINE, normal(4), positive(4)]))
-    y, *_ = builder.aiOnnx.batchnormalization([x, *names], 5, momentum=0.8)
+    y, *_ = getattr(builder, opset).batchnormalization([x, *names], 5, momentum=0.8)
     _, session = run(builder, feeds, [y], builder.aiGraphcore.l1loss([y], 1))
-    expected = 0.8 * positive(4) + 0.2 * IMAGE.var((0, 2, 3))
+    expected = 0.8 * positive(4) + 0.2 * IMAGE.var((0, 2, 3), ddof=correction)
     np.testing.assert_allclose(read(session, names[3], expected), expected, rtol=1e-5)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,9 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import numpy_helper
 
-from popart._errors import popart_exception, translated
+from popart._errors import popart_exception
 from tremula import files
+from tremula.onnx._errors import ExternalDataError, ModelError
 from tremula.onnx._loading import Place, load_with_places
 
 PathLike = str | os.PathLike[str]
@@ -69,8 +71,17 @@ class StoredModel:
                 f"Expected a serialised ONNX model or a path, not {type(source).__name__}. "
                 "Call SerializeToString() on a ModelProto."
             )
-        with translated():
+        try:
             model, places = load_with_places(source, _known)
+        except ExternalDataError as error:
+            raise popart_exception(str(error)) from error
+        except ModelError as error:
+            shown = "<bytes>" if isinstance(source, bytes) else os.fspath(source)
+            raise popart_exception(
+                f"Failed to load a ModelProto from the string '{shown}'.\n{error}\nCheck that it "
+                "is either a valid path to an existing onnx model file, or is a valid onnx "
+                "ModelProto string."
+            ) from error
         _known.update(place.file for place in places.values())
         names = {tensor.name for tensor in model.graph.initializer}
         in_order = sorted(places.items(), key=lambda item: item[1])
@@ -147,7 +158,7 @@ class StoredModel:
         _chosen.add(file)
 
     def save(self, filename: PathLike) -> None:
-        """Writes the model and its external tensors. On failure the old files remain.
+        """Writes the model and its external tensors. A failure leaves a whole model, old or new.
 
         The tensors go to their own file if the program chose it and it is in the model's
         folder, or if the model is saved over itself. Otherwise they go to ``filename.data``.
@@ -160,6 +171,22 @@ class StoredModel:
             if not file.is_relative_to(path.parent) or not (file in _chosen or path == self.origin):
                 file = path.with_name(path.name + ".data")
             groups.setdefault(file, []).append(tensors[name])
+        # Two files cannot be replaced in one step. So while its data files change, a model that
+        # exists already refers to a spare copy of the new data.
+        prefix = f".{zlib.crc32(os.fsencode(path.name)):08x}"
+        spares = [path.with_name(f"{prefix}-{number}.spare") for number in (0, 1)]
+        if path.exists() and any(file.exists() for file in groups):
+            # A writer that was killed may have left the model with the first spare.
+            spare = spares[spares[0].exists() and spares[0].name.encode() in path.read_bytes()]
+            self._save_files(path, {spare: [x for group in groups.values() for x in group]})
+        places = self._save_files(path, groups)
+        for spare in set(spares) - set(groups):
+            spare.unlink(missing_ok=True)
+        self.external |= {n: p for n, p in places.items() if p.file == self.external[n].file}
+
+    def _save_files(
+        self, path: Path, groups: Mapping[Path, list[onnx.TensorProto]]
+    ) -> dict[str, Place]:
         places: dict[str, Place] = {}
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(replacing(path))
@@ -167,4 +194,4 @@ class StoredModel:
                 places |= _write_tensors(stack.enter_context(replacing(file)), file, group)
             stream.write(self._serialize(places, path.parent))
             stream.flush()  # A full disk must show before any file is replaced.
-        self.external |= {n: p for n, p in places.items() if p.file == self.external[n].file}
+        return places

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper, shape_inference
 from popart._builder.files import StoredModel
 from popart._dialect import building_dialect
 from popart._errors import popart_exception, translated
+from popart._logging import getLogger
 from tremula.errors import TremulaError
 from tremula.onnx import Inference, initializers, ordered, reads
 from tremula.onnx._schemas import domain_of, opsets_of
@@ -163,6 +164,7 @@ class Graph:
         for tensor in filter(None, inputs):
             self.owner(tensor)
         self.require_opset(domain, version)
+        getLogger("builder").trace(f"Adding {domain or 'ai.onnx'}.{op_type}")
         names = [self.fresh(f"{op_type}:{index}") for index in range(outputs)]
         node = self.proto.node.add(op_type=op_type, input=inputs, output=names)
         if domain:

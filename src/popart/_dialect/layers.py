@@ -63,7 +63,7 @@ def batch_norm(lowering: Lowering, node: Node, x: Value, *parameters: Value) -> 
     _check_batch_norm(node, x, parameters)
     node = replace(node, attributes={"epsilon": 1e-5, "momentum": 0.9, **node.attributes})
     result, *statistics = standard(lowering, node, (x, *parameters))
-    if statistics and node.get("unbiased_variance"):
+    if statistics and node.get("unbiased_variance", node.proto.domain == names.GRAPHCORE):
         count = x.tensor.numel() // max(parameters[0].tensor.numel(), 1)
         extra = 1 / max(count - 1, 1)
 

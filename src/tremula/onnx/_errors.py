@@ -10,6 +10,10 @@ class ModelError(TremulaError):
         return self.message + (f"\n  In {self.source}" if self.source else "")
 
 
+class ExternalDataError(ModelError):
+    """The model itself was read, but a tensor that it keeps in another file cannot be."""
+
+
 class UnknownOperatorError(ModelError):
     """``operators`` holds every (domain, name) that has no implementation."""
 

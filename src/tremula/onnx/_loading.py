@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from tremula.onnx._errors import ModelError
+from tremula.onnx._errors import ExternalDataError, ModelError
 from tremula.onnx._structure import all_nodes, subgraphs
 
 Source = onnx.ModelProto | bytes | str | os.PathLike[str]
@@ -93,29 +93,29 @@ def _read_external(
     try:
         file = Path(os.path.realpath((folder or Path()) / location))
         if file not in trusted and folder is None:
-            raise ModelError(
+            raise ExternalDataError(
                 f"{subject} cannot be found from a model that is given as bytes. Load the model "
                 "by its path."
             )
         if file not in trusted and folder and not file.is_relative_to(os.path.realpath(folder)):
-            raise ModelError(
+            raise ExternalDataError(
                 f"{subject} is outside the model's folder. Copy the data into that folder; "
                 "a link to another folder is refused too."
             )
         if not file.is_file():
-            raise ModelError(f"{subject} is missing or is not a regular file.")
+            raise ExternalDataError(f"{subject} is missing or is not a regular file.")
         size = file.stat().st_size
         offset = int(entries.get("offset", 0))
         length = int(entries.get("length", size - offset))
         if not 0 <= offset <= offset + length <= size:
-            raise ModelError(
+            raise ExternalDataError(
                 f"{subject} has {size} bytes, so {length} cannot be read from offset {offset}."
             )
         with file.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)
     except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"{subject} cannot be read: {error}") from error
+        raise ExternalDataError(f"{subject} cannot be read: {error}") from error
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
     return Place(file, offset, length)

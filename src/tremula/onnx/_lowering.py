@@ -126,6 +126,7 @@ class Lowering:
         self.guard: Value | None = None
         self.visited = 0
         self._depth = 0
+        self._tapped: set[Value] = set()
         self._shielded: dict[tuple[Value, Value], Value] = {}
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
@@ -213,6 +214,8 @@ class Lowering:
     def _fold(self, step: Step) -> Any:
         if not step.row.folds or not all(value.static for value in step.operands()):
             return None
+        if not step.row.concrete and self._tapped.intersection(step.operands()):
+            return None
         try:
             return step.run(lambda value: value.tensor)
         except (IndexError, RuntimeError):
@@ -289,6 +292,9 @@ class Lowering:
                 f"{MAX_NODES:,} nodes at {describe(proto)}."
             )
         inputs = [self.read(name) if name else None for name in proto.input]
+        for name, value in zip(proto.input, inputs, strict=True):
+            if name in self.kept and isinstance(value, Value) and value.dtype.is_floating_point:
+                self._tapped.add(value)  # Even a constant has a gradient, unless it is folded.
         with blaming(lambda: _with_inputs(proto, parent, inputs)):
             results = self._lower(proto, parent, inputs)
             if any(proto.output[len(results) :]):

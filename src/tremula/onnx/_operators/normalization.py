@@ -17,6 +17,8 @@ def uses_batch_statistics(node: Node) -> bool:
 
 @row("BatchNormalization")
 def batch_norm(node: Node, x: Tensor, *parameters: Tensor) -> Any:
+    if not x.numel() and not uses_batch_statistics(node):
+        return x
     # With spatial=0, every position of every channel is a feature of its own.
     data = x.reshape(len(x), -1) if x.dim() == 1 or not node.get("spatial", 1) else x
     if any(item.dtype != x.dtype for item in parameters):
