@@ -1,6 +1,7 @@
 """Runs a Step's routines for one call, in the order of a schedule."""
 
 import ctypes
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -61,7 +62,7 @@ class Runner:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
         loop = self._loop_for(call) if self._kernels.compiled else None
         if loop is None or self.watch is not None:
-            self._run_rounds(call, self._rounds)
+            self._run_rounds(call, self._rounds, self.completed)
         else:
             loop.run([*call.values()], self._rounds, self.completed)
 
@@ -85,7 +86,7 @@ class Runner:
             self._loop = self._graph_loop(call)
         return self._loop
 
-    def _run_rounds(self, call: Mapping[Key, Tensor], rounds: int) -> None:
+    def _run_rounds(self, call: Mapping[Key, Tensor], rounds: int, done: ctypes.c_int64) -> None:
         tensors = {**self._store.tensors, **call}
         plan, stages = self._plan, self._step.stages
         order = schedule.pipelined if self._step.overlap else schedule.sequential
@@ -106,7 +107,7 @@ class Runner:
                         self.run_one(routine, tensors, row, in_flight[chunk])
                 for routine in self._step.updates:
                     self.run_one(routine, tensors, round_, {})
-                self.completed.value += 1
+                done.value += 1
                 interrupt.deliver()
 
     def run_one(
@@ -174,15 +175,14 @@ class Runner:
     def _graph_loop(self, call: Mapping[Key, Tensor]) -> GraphLoop | None:
         written = {key for routine in self._routines for key in routine.writes}
         gpu = Gpu(self._routines[0].device)
+        work = functools.partial(self._run_rounds, done=ctypes.c_int64())  # It is only recorded.
         try:
-            return GraphLoop(gpu, self._run_rounds, call, self._rounds, self._streams, written)
+            return GraphLoop(gpu, work, call, self._rounds, self._streams, written)
         except RuntimeError as error:  # Nothing has run, so the state is as it was.
             self._may_capture = False
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(f"The step runs without a CUDA graph ({reason}).", stacklevel=2)
             return None
-        finally:
-            self.completed.value = 0  # Recording counted rounds that did not run.
 
 
 def _suits_a_cuda_graph(routines: Sequence[Routine], devices: set[torch.device]) -> bool:
