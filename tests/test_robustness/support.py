@@ -26,9 +26,9 @@ class Network(nn.Module):
 class Counting(nn.Module):
     """With SGD at a rate of 1, every weight falls by one in every update."""
 
-    def __init__(self):
+    def __init__(self, weights):
         super().__init__()
-        self.weights = nn.ParameterList(torch.zeros(3) for _ in range(3))
+        self.weights = nn.ParameterList(torch.zeros(3) for _ in range(weights))
 
     def forward(self, x):
         return poptorch.identity_loss(sum(self.weights) * x, "sum")

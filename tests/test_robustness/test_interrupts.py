@@ -48,7 +48,7 @@ def default_handler():
 
 @pytest.mark.parametrize("off_chip", [False, True])
 def test_poptorch(off_chip):
-    model, options = Counting(), poptorch.Options().deviceIterations(2)
+    model, options = Counting(3), poptorch.Options().deviceIterations(2)
     options.Training.gradientAccumulation(2)
     options.Tremula.backend("direct").maxFusion(1)
     location = poptorch.TensorLocationSettings().useOnChipStorage(not off_chip)

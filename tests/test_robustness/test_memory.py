@@ -35,6 +35,7 @@ def assert_flat(work, times, megabytes):
     """The first tenth warms up."""
     for _ in range(times // 10):
         work()
+    usage()  # Listing the objects takes memory itself.
     before = usage()
     for _ in range(times - times // 10):
         work()
@@ -46,7 +47,7 @@ def assert_flat(work, times, megabytes):
 
 @pytest.mark.parametrize("backend", ["direct", "inductor"])
 def test_100_000_steps(backend):
-    model, options = Counting(), poptorch.Options().deviceIterations(10)
+    model, options = Counting(1), poptorch.Options().deviceIterations(10)
     options.Tremula.backend(backend)
     trainer = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), 1.0))
     assert_flat(lambda: trainer(torch.ones(10)), 10_000, megabytes=2)

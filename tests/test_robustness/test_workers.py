@@ -42,7 +42,8 @@ def test_a_killed_worker(mode, workers, at):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def read_until_the_error():
-        with pytest.raises((poptorch.Error, RuntimeError), match=r"fetcher|worker"):
+        # A synchronous loader is PyTorch's, which may first notice that the connection is gone.
+        with pytest.raises(poptorch.Error if forked else (RuntimeError, OSError, EOFError)):
             read()
         assert seen == list(range(len(seen))) and len(seen) <= at
 

@@ -17,6 +17,8 @@ from torch import Tensor, fx
 from tremula.graph import call, tensors_in, value
 from tremula.transforms.routine import Routine
 
+_DROPPED = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+"""No back end runs these."""
 _TRIES = 2
 """The quickest counts: one pause of the process would be multiplied by the routine's runs."""
 
@@ -46,6 +48,8 @@ def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             values[node] = args[0][args[1]]
+        elif node.target in _DROPPED:
+            values[node] = args[0]
         elif _is_pure(node):
             seconds = math.inf
             for _ in range(_TRIES):
