@@ -115,13 +115,12 @@ class PoplarExecutor(timing.Latencies):
         prepared = time.perf_counter()
         try:
             outputs = compiled.executable.run(inputs)
-        except TremulaError as error:
-            raise translate(error) from None
-        finally:  # An interrupted call may have finished some of its updates.
-            if binding is not None:
-                compiled.weights.mark_stale(self._model)
-                binding.note_update()
-                self._training_calls.count += 1
+            self._note_training(compiled)
+        except BaseException as error:  # Ctrl-C may follow some updates, or cut the note short.
+            self._note_training(compiled)
+            if isinstance(error, TremulaError):
+                raise translate(error) from None
+            raise
         computed = time.perf_counter()
         compiled.inputs.copy_back(given, inputs)
         tensors = compiled.outputs.tensors(outputs)
@@ -131,6 +130,12 @@ class PoplarExecutor(timing.Latencies):
             del tensors[own:]
         self._times = (started, prepared, computed, time.perf_counter())
         return compiled.outputs.result(tensors)
+
+    def _note_training(self, compiled: Compiled) -> None:
+        if self._binding is not None:
+            compiled.weights.mark_stale(self._model)
+            self._binding.note_update()
+            self._training_calls.count += 1
 
     @sdk_errors()
     def _compile(self, arguments: Args) -> Compiled:

@@ -19,6 +19,7 @@ from poptorch._logging import logger
 from poptorch._structure import flatten
 from tremula.program import Program
 from tremula.runtime.executable import Executable
+from tremula.runtime.interrupts import DeferredInterrupt
 
 _OWNER = "_poptorch_stale_in"
 _PROPERTIES = ("shape", "dtype", "device", "layout", "ndim", "requires_grad", "grad", "is_leaf")
@@ -56,8 +57,11 @@ class HostWeights:
         return bool(self._stale)
 
     def mark_stale(self, model: Any) -> None:
-        if self._all_marked:
-            return
+        if not self._all_marked:
+            with DeferredInterrupt():
+                self._mark(model)
+
+    def _mark(self, model: Any) -> None:
         for name, tensor in named_tensors(model).items():
             if name in self._changing:
                 if (other := vars(tensor).get(_OWNER)) is None:
@@ -91,8 +95,9 @@ class HostWeights:
         values = {
             name: _raw(t) if held.get(name) is t else t.detach() for name, t in tensors.items()
         }
-        self._executable.write_state(values)
-        self._unmark(tensors)
+        with DeferredInterrupt():
+            self._executable.write_state(values)
+            self._unmark(tensors)
 
     @contextlib.contextmanager
     def _implicitly(self) -> Iterator[None]:
@@ -109,9 +114,10 @@ class HostWeights:
     def _fetch(self, tensors: dict[str, torch.Tensor]) -> None:
         logger.debug("Writing weights from IPU to host.")
         values = self._executable.read_state(list(tensors))
-        self._unmark(list(self._stale))
-        for name, tensor in tensors.items():
-            _overwrite(name, tensor, values[name])
+        with DeferredInterrupt():  # Or some weights would be new, and others old.
+            self._unmark(list(self._stale))
+            for name, tensor in tensors.items():
+                _overwrite(name, tensor, values[name])
 
     def _unmark(self, names: Iterable[str]) -> None:
         own = self._own_stale_tensors()
