@@ -1,5 +1,6 @@
 """``tremula run`` and ``poprun --compat``. Most programs here start without PyTorch."""
 
+import json
 import os
 import shutil
 import signal
@@ -192,3 +193,15 @@ def test_horovod_is_supplied_under_poprun_only_when_asked_for(tmp_path):
     assert sorted(done.stdout.splitlines()) == ["0 3", "1 3"], done.stderr
     assert "horovod.torch is supplied by popdist.horovod" in done.stderr
     assert "No module named 'horovod'" in run(*poprun, sys.executable, "sum.py").stderr
+
+
+def test_poprun_gives_each_instance_a_folder_for_reports(tmp_path, monkeypatch):
+    poprun = (sys.executable, "-m", "tremula.poprun", "--num-instances=2", "--tag-output=no")
+    command = (*poprun, "--autoreport-dir", 'my "reports"', "printenv", "POPLAR_ENGINE_OPTIONS")
+    monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.all": "true"}')
+    folders = (str(tmp_path / 'my "reports"' / f"instance-{number}") for number in range(2))
+    assert [json.loads(line) for line in sorted(run(*command).stdout.splitlines())] == [
+        {"autoReport.all": "true", "autoReport.directory": folder} for folder in folders
+    ]
+    monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", "[]")
+    assert "must be a JSON object" in run(*command).stderr

@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tremula
+from tremula.backends.cache import size_limit
 from tremula.cli._table import columns
+from tremula.cli.cache import chosen_folder
 from tremula.errors import TremulaError
 from tremula.poprun import cores
 from tremula.runtime import pool
@@ -161,15 +163,14 @@ def _pool() -> str:
 
 
 def _cache() -> str:
-    from tremula.cli.cache import chosen_folder
-
     folder = chosen_folder()
     nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    advice = "Set TREMULA_CACHE_DIR to another folder."
+    owner = "POPTORCH" if os.environ.get("POPTORCH_CACHE_DIR") else "TREMULA"
+    advice = f"Set {owner}_CACHE_DIR to another folder."
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise TremulaError(f"{folder} cannot be written to. {advice}")
     free = shutil.disk_usage(nearest).free
-    found = f"{folder}, with {free / 2**30:.1f} GB free"
+    found = f"{folder}, limited to {size_limit() // 2**20} MB, with {free / 2**30:.1f} GB free"
     if free < _LOW_DISK_BYTES:
         raise _Warning(f"{found}, where off-chip tensors go too. {advice}")
     return found

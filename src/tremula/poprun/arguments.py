@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import json
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from tremula.sdk import poprun_flags
 
 _ON, _OFF = ("yes", "true", "on", "1"), ("no", "false", "off", "0")
 # What other hosts take over without -x.
+_ENGINE_OPTIONS = "POPLAR_ENGINE_OPTIONS"
 _FORWARDED = re.compile(
     r"(TREMULA|POPTORCH|POPART|POPLAR|TORCH|TORCHINDUCTOR|NCCL|GLOO|OMP|MKL|PYTHON)_.*"
     r"|PATH|LD_LIBRARY_PATH|PYTHON(PATH|HASHSEED|UNBUFFERED|WARNINGS)|VIRTUAL_ENV"
@@ -140,6 +142,7 @@ def _make_parser() -> _Parser:
     )
     add("--compat", type=_switch, help="supply horovod.torch and skip Poplar libraries")
     add("--executable-cache-path", metavar="FOLDER", help="where compiled programs are kept")
+    add("--autoreport-dir", metavar="FOLDER", help="holds a folder of reports for each instance")
     add("--offline-mode", type=_switch, help="do not check that the pool is large enough")
     add("--print-topology", type=_switch, help="list each host's instances and replicas")
     add(
@@ -201,6 +204,12 @@ def _make_job(given: argparse.Namespace, command: list[str], mpi: mpi_arguments.
     environment.update(mpi.environment)
     if given.executable_cache_path:
         environment["TREMULA_CACHE_DIR"] = os.path.abspath(given.executable_cache_path)
+    own = _instance_environment(given.instance_mpi_local_args or [], instances)
+    if given.autoreport_dir:
+        for instance in map(str, range(instances)):
+            variables = own.setdefault(instance, {})
+            folder = os.path.abspath(os.path.join(given.autoreport_dir, f"instance-{instance}"))
+            variables[_ENGINE_OPTIONS] = _reporting_to(folder, environment | variables)
     return Job(
         command,
         instances,
@@ -209,12 +218,21 @@ def _make_job(given: argparse.Namespace, command: list[str], mpi: mpi_arguments.
         names,
         subnet=given.host_subnet or mpi.subnet,
         environment=environment,
-        instance_environment=_instance_environment(given.instance_mpi_local_args or [], instances),
+        instance_environment=own,
         pin_cores=given.numa_aware and given.process_placement != "disabled" and mpi.pin_cores,
         needs_ipus=not given.offline_mode,
         compat=bool(given.compat),
         stop_timeout=given.stop_timeout,
     )
+
+
+def _reporting_to(folder: str, environment: dict[str, str]) -> str:
+    """The engine options in ``environment``, with ``folder`` as the place for reports."""
+    text = environment.get(_ENGINE_OPTIONS, "").strip() or "{}"
+    try:
+        return json.dumps({**json.loads(text), "autoReport.directory": folder})
+    except (TypeError, ValueError):
+        raise LaunchError(f"{_ENGINE_OPTIONS} must be a JSON object, not {text!r}.") from None
 
 
 def _instance_environment(texts: list[str], instances: int) -> dict[str, dict[str, str]]:

@@ -5,11 +5,11 @@ from tremula.sdk.entry import Effect, Entry
 _WAYS_ROUND = {
     "gcipuinfo": "There is no IPU hardware to ask. `tremula devices` lists the virtual IPUs.",
     "horovod.tensorflow": "Only horovod.torch is supplied.",
-    "libpvti": "Use torch.profiler.record_function.",
+    "libpvti": "Use poptorch.profiling.Channel, or torch.profiler.record_function.",
     "poptorch_geometric": "Pad PyTorch Geometric's batches to a fixed size, and use poptorch.",
     "popxl": "Write the model with poptorch or popart.",
     "popxl_addons": "Write the model with poptorch or popart.",
-    "pva": "There are no PopVision profiles to read. Call summary() on the compiled model.",
+    "pva": "There are no PopVision profiles to read. Call report() on the compiled model.",
 }
 
 ENTRIES: tuple[Entry, ...] = tuple(

@@ -3,7 +3,6 @@
 from tremula.sdk.entry import Effect, Entry
 
 HINTS: dict[str, str] = {
-    "--autoreport-dir": "text",
     "--ipu-link-routing-type": "text",
     "--num-ilds": "count",
     "--offline-target": "text",
@@ -51,6 +50,7 @@ _SEMANTIC = {
     "--numa-aware": "Pins each instance to its share of the cores.",
     "--process-placement": "Anything but `disabled` pins each instance to its share of the cores.",
     "--executable-cache-path": "Sets TREMULA_CACHE_DIR.",
+    "--autoreport-dir": "Gives each instance its own folder for Tremula's reports.",
     "--offline-mode": "Starts the job even if the pool is too small for it.",
     "--print-topology": "",
     "--compat": "Tremula's own: starts each instance as `tremula run` does.",

@@ -30,7 +30,7 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
     for file in files:
         try:
             findings = _read(file)
-        except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
             print(f"{file}: cannot be read: {error}", file=sys.stderr)
             unread += 1
             continue

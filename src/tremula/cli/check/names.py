@@ -6,9 +6,10 @@ import enum
 import importlib
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tremula.sdk import other_packages, popdist_names, poptorch_names
+from tremula.sdk import other_packages, popart_names, popdist_names, poptorch_names
 from tremula.sdk.entry import Effect, Entry
 from tremula.sdk.session_options import SESSION_OPTIONS
 
@@ -19,6 +20,7 @@ SESSION = "popart.SessionOptions"
 class Kind(enum.Enum):
     IMPOSSIBLE = "impossible"
     UNKNOWN = "unknown"
+    OPERATOR = "needs a function"
     RUN = "needs tremula run"
     HINT = "hint"
     DIFFERS = "note"
@@ -37,12 +39,12 @@ _ENTRIES: dict[str, Entry] = {
     **{f"{SESSION}.{name}": entry for name, entry in SESSION_OPTIONS.items()},
     **{
         entry.name: entry
-        for table in (poptorch_names, popdist_names, other_packages)
+        for table in (poptorch_names, popart_names, popdist_names, other_packages)
         for entry in table.ENTRIES
     },
 }
 _ALIASES = (
-    (r"^poptorch\.(enums|ops|options)\.", "poptorch."),
+    (r"^poptorch\.(enums|ops|options)\.(?!_)", "poptorch."),
     (r"^poptorch\.Options\._Popart\b", f"{OPTIONS}.Popart"),
     (r"^horovod\.torch\.", "popdist.horovod."),
     (r"^popart_core\b", "popart"),
@@ -102,17 +104,41 @@ def judge(name: str, called: bool = False) -> Verdict | None:
     if name == "horovod.torch":
         return Verdict(Kind.RUN, "Or use poprun --compat, or import popdist.horovod instead.")
     if entry := _ENTRIES.get(name):
-        if entry.effect is Effect.SEMANTIC:
-            return Verdict(Kind.DIFFERS, entry.note) if entry.note else None
-        if entry.effect is Effect.HINT:
-            return Verdict(Kind.HINT, entry.note or "It tunes IPU hardware, and has no effect.")
-        return Verdict(Kind.IMPOSSIBLE, entry.note)
+        return _verdict(entry)
     if not name.startswith(tuple(f"{package}." for package in _OURS)) or members(name):
         return None
     if _may_exist(name, called):
         return None
     owner, _, last = name.rpartition(".")
-    similar = difflib.get_close_matches(last, members(owner), 1, 0.8)
+    return _unknown(last, members(owner))
+
+
+def judge_key(key: str) -> Verdict | None:
+    """A key of ``Options.Popart.set``. A few that PopART acts on are hints in PopTorch."""
+    entry = SESSION_OPTIONS.get(key)
+    return _verdict(entry) if entry else _unknown(key, SESSION_OPTIONS)
+
+
+def judge_operator(name: str, domain: str) -> Verdict | None:
+    """A ``custom_op``. It is no failure, since another file may register the function."""
+    from poptorch._ops.shipped import SHIPPED
+
+    if (domain, name) in SHIPPED:
+        return None
+    way_round = f"Write it in PyTorch, under @poptorch.registerCustomOp({name!r}, {domain!r})."
+    return Verdict(Kind.OPERATOR, way_round)
+
+
+def _verdict(entry: Entry) -> Verdict | None:
+    if entry.effect is Effect.SEMANTIC:
+        return Verdict(Kind.DIFFERS, entry.note) if entry.note else None
+    if entry.effect is Effect.HINT:
+        return Verdict(Kind.HINT, entry.note or "It tunes IPU hardware, and has no effect.")
+    return Verdict(Kind.IMPOSSIBLE, entry.note)
+
+
+def _unknown(word: str, known: Iterable[str]) -> Verdict:
+    similar = difflib.get_close_matches(word, known, 1, 0.8)
     advice = f"Is it {similar[0]}?" if similar else "Tremula follows Poplar SDK 3.4."
     return Verdict(Kind.UNKNOWN, f"There is no such name here. {advice}")
 
@@ -125,6 +151,8 @@ def _may_exist(name: str, called: bool) -> bool:
     for part in parts:
         if path in (OPTIONS, SESSION):
             owner = owner()
+        elif isinstance(owner, property):
+            return True
         path += f".{part}"
         if part in dir(owner):
             owner = getattr(owner, part)

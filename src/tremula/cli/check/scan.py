@@ -26,7 +26,8 @@ def scan(tree: ast.Module) -> list[Finding]:
     scanner.visit(tree)
     while scanner.functions:
         scanner.enter(*scanner.functions.pop(0))
-    return sorted(dict.fromkeys(scanner.findings), key=lambda finding: finding.line)
+    findings = (each for each in scanner.findings if each.name not in scanner.registered)
+    return sorted(dict.fromkeys(findings), key=lambda finding: finding.line)
 
 
 class _Scanner(ast.NodeVisitor):
@@ -34,6 +35,8 @@ class _Scanner(ast.NodeVisitor):
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
+        self.registered: set[str] = set()
+        """The custom operators that this file supplies functions for."""
         self.functions: list[tuple[_Function, _Scope]] = []
         """Bodies wait until the code around them has been read, as they do when it runs."""
         self._scope: _Scope = ChainMap()
@@ -117,11 +120,24 @@ class _Scanner(ast.NodeVisitor):
             self._use(function, node.lineno)
         for argument in (*node.args, *node.keywords):
             self.visit(argument)
-        if function == f"{names.OPTIONS}.Popart.set" and node.args:
-            key = node.args[0]
-            if isinstance(key, ast.Constant) and isinstance(key.value, str):
-                self._use(f"{names.SESSION}.{key.value}", key.lineno)
+        self._read_arguments(function, node)
         return function and names.result_of(function)
+
+    def _read_arguments(self, function: str | None, call: ast.Call) -> None:
+        """Session options and custom operators are named by strings."""
+        line = call.func.end_lineno or call.lineno
+        if function == f"{names.OPTIONS}.Popart.set":
+            if (key := _text(call, 0, "key")) and (verdict := names.judge_key(key)):
+                self.findings.append(Finding(line, f"{function}({key!r})", *verdict))
+        elif function in ("poptorch.custom_op", "poptorch.registerCustomOp"):
+            is_use = function == "poptorch.custom_op"
+            name, domain = _text(call, int(is_use), "name"), _text(call, is_use + 1, "domain")
+            if name and domain:
+                label = f"poptorch.custom_op({name!r}, {domain!r})"
+                if not is_use:
+                    self.registered.add(label)
+                elif verdict := names.judge_operator(name, domain):
+                    self.findings.append(Finding(line, label, *verdict))
 
     def _bind(self, target: ast.expr, value: str | None) -> None:
         self.visit(target)
@@ -150,3 +166,12 @@ class _Scanner(ast.NodeVisitor):
 
 def _field(node: ast.Attribute) -> str:
     return f"{node.value.id}.{node.attr}" if isinstance(node.value, ast.Name) else ""
+
+
+def _text(call: ast.Call, position: int, keyword: str) -> str | None:
+    """An argument, if it is a literal string."""
+    named = [each.value for each in call.keywords if each.arg == keyword]
+    match [*call.args[position : position + 1], *named]:
+        case [ast.Constant(value=str(text))]:
+            return text
+    return None

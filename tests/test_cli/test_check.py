@@ -1,0 +1,127 @@
+"""``tremula check``."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.test_programs.support import write
+
+# A comment gives what must be found on its line.
+PROGRAM = """
+import horovod.torch as hvd  # needs tremula run: horovod.torch
+import popxl.ops  # impossible: popxl
+import popart, poptorch as pt
+import popdist.poptorch
+from poptorch import nop as nothing  # hint: poptorch.nop
+from poptorch import trainingModle  # unknown: poptorch.trainingModle. There is no such name here. Is it trainingModel?
+from .poptorch import mine
+
+open("ran", "w")
+options = pt.Options().deviceIterations(2)
+options.Training.gradientAccumulation(4).setConvolutionDithering(True)  # hint: poptorch.Options.Training.setConvolutionDithering
+options.deviceIteration(2)  # unknown: poptorch.Options.deviceIteration
+options._Popart.set("autoRecomputation", int(popart.RecomputationType.Pipeline))
+options._Popart.set("constantWeights", True)  # hint: poptorch.Options.Popart.set('constantWeights')
+options._Popart.set(key="customCodelets", value=[])  # impossible: poptorch.Options.Popart.set('customCodelets'). Codelets
+options._Popart.set("outlineTreshold", 1)  # unknown: poptorch.Options.Popart.set('outlineTreshold'). There is no such name here. Is it outlineThreshold?
+options.outputMode(pt.OutputMode.Last)  # unknown: poptorch.OutputMode.Last
+popdist.poptorch.Options().logDir("logs")  # hint: poptorch.Options.logDir
+hvd.allreduce_async(1)  # unknown: popdist.horovod.allreduce_async
+pt.DataLoader(options, []).options.clone()
+text = "pt.nop(x)"
+
+settings = popart.SessionOptions()
+settings.constantWeights = False
+settings.enableOutlining = False  # hint: popart.SessionOptions.enableOutlining
+settings.enablePipeline = True  # unknown: popart.SessionOptions.enablePipeline
+popart.TrainingSession().getIr()  # impossible: popart.TrainingSession.getIr
+
+class Trainer:
+    def cycles(self):
+        self.model.my_own_method()
+        return self.model.cycleCount()  # impossible: poptorch.PoplarExecutor.cycleCount. Use getComputeLatency()
+
+    def __init__(self, model):
+        self.model = pt.trainingModel(model, options)
+
+def configure(unannotated, annotated: pt.Options, pt):
+    unannotated.setAvailableMemoryProportion({})  # hint: poptorch.Options.setAvailableMemoryProportion
+    annotated.missing()  # unknown: poptorch.Options.missing
+    pt.anything()
+
+pt.custom_op([x], "LeakyRelu", "custom.ops", 1, [x])
+pt.custom_op([x], "Square", "mine", 1, [x])
+pt.custom_op([x], "Cube", domain="mine")  # needs a function: poptorch.custom_op('Cube', 'mine')
+
+@pt.registerCustomOp("Square", "mine")
+def square(x): ...
+"""  # noqa: E501
+
+
+def test_each_name_is_found_on_its_line_and_nothing_runs(tremula, tmp_path):
+    lines = write(tmp_path / "train.py", PROGRAM).read_text().splitlines()
+    expected = [
+        f"train.py:{number}: {line.partition('  # ')[2]}"
+        for number, line in enumerate(lines, 1)
+        if "  # " in line
+    ]
+    status, text = tremula("check", "train.py")
+    found = text.splitlines()[:-1]
+    assert [line[: len(start)] for line, start in zip(found, expected, strict=False)] == expected
+    assert (status, len(found)) == (1, len(expected))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_hints_pass_and_differences_show_on_request(tremula, tmp_path):
+    write(tmp_path / "a.py", "from poptorch import *\nnop(1)\nfor_loop(2, f, [])")
+    status, text = tremula("check", "a.py")
+    assert status == 0 and text.endswith("1 of 1 files read: hint (1).\n")
+    assert "a.py:3: note: poptorch.for_loop" in tremula("check", "--all", "a.py")[1]
+
+
+def test_notebooks_give_the_cell(tremula, tmp_path):
+    cells = [
+        {"cell_type": "markdown", "source": ["import pva"]},
+        {"cell_type": "code", "source": ["%pip install \\\n", "  poptorch\n", "import poptorch"]},
+        {"cell_type": "code", "source": "%%bash\nfor x in *; do :; done"},
+        {"cell_type": "code", "source": "if 1:\n    !ls\npoptorch.nop(1)"},
+    ]
+    write(tmp_path / "a.ipynb", json.dumps({"cells": cells}))
+    status, text = tremula("check", ".")
+    assert status == 0 and text.startswith("a.ipynb:cell 4:3: hint: poptorch.nop")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bad.py", b"print 'two'"),
+        ("bad.py", b"\xff\x00"),
+        ("bad.py", b"x" + b".y" * 100_000),
+        ("bad.py", b"-" * 100_000 + b"1"),
+        ("bad.ipynb", b"[]"),
+        ("bad.ipynb", b"{"),
+    ],
+    ids=["syntax", "binary", "long", "deep", "no cells", "cut short"],
+)
+def test_an_unreadable_file_does_not_hide_the_others(tremula, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    (tmp_path / "old.py").write_bytes(b"# coding: latin-1\r\nimport pva  # caf\xe9\r\n")
+    write(tmp_path / "env" / "pyvenv.cfg", "")
+    for folder in ("env", ".git"):
+        write(tmp_path / folder / "skipped.py", "import pva")
+    status, text = tremula("check", ".")
+    assert status == 2 and f"{name}: cannot be read" in text
+    assert re.findall(r"(\S+) impossible: pva", text) == ["old.py:2:"]
+
+
+@pytest.mark.parametrize(("path", "message"), [("missing", "no file or folder"), (".", "no .py")])
+def test_nothing_to_read_is_an_error(tremula, path, message):
+    status, text = tremula("check", path)
+    assert status == 2 and message in text
+
+
+def test_the_projects_own_examples_pass(tremula):
+    status, text = tremula("check", str(Path(__file__).parents[2] / "examples"))
+    assert status == 0, text
