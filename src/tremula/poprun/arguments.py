@@ -1,8 +1,8 @@
 """poprun's command line."""
 
 import argparse
-import math
 import json
+import math
 import os
 import re
 import sys
