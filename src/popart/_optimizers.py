@@ -91,7 +91,7 @@ def _parse(key: str, value: Any) -> OptimizerValue:
             )
         value = OptimizerValue(value)
     if math.isnan(value.val()) or (math.isinf(value.val()) and not key.endswith("WeightNorm")):
-        raise popart_exception(f"The optimizer's {key} is not a number: {value.val()}.")
+        raise popart_exception(f"The optimizer's {key} must be finite, not {value.val()}.")
     return value
 
 

@@ -192,8 +192,8 @@ def test_a_refused_replacement_leaves_the_optimiser_as_it_was(new, message):
         ({"learningRate": (0.1, True)}, "Invalid SGD key, learningRate"),
         ({"defaultLearningRate": 0.1}, "must be a tuple"),
         ({"defaultLearningRate": (-0.1, True)}, "Negative learning rate"),
-        ({"defaultLearningRate": (float("nan"), True)}, "not a number"),
-        ({"defaultLearningRate": (float("inf"), True)}, "not a number"),
+        ({"defaultLearningRate": (float("nan"), True)}, "must be finite"),
+        ({"defaultLearningRate": (float("inf"), True)}, "must be finite"),
         ({"lossScaling": (0, True)}, "cannot be 0"),
     ],
 )

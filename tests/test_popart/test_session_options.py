@@ -139,7 +139,7 @@ def test_automatic_loss_scaling_backs_off_and_is_saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edge", "scales"), [(0.5, [8, 8, 16, 16, 32]), (1e-12, [8, 8, 4, 4, 2])], ids=["room", "none"]
+    ("edge", "scales"), [(0.5, [8, 16, 16, 32, 32]), (1e-12, [8, 4, 4, 2, 2])], ids=["room", "none"]
 )
 def test_the_loss_scale_follows_the_headroom(edge, scales):
     net, x = network(dtype=np.float16), data(5, dtype=np.float16)

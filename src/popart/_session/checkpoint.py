@@ -55,7 +55,7 @@ def record_of(model: onnx.ModelProto) -> dict[str, Any]:
                 f"The model is a checkpoint of format version {record['version']}, and this "
                 f"release reads up to {_VERSION}. Upgrade Tremula."
             )
-        factor, streak = record["dynamic_scale"]
+        factor, streak = record.get("dynamic_scale", (1, 0))
         if not (0 < factor < math.inf and math.isfinite(streak)):
             raise ValueError("the loss scale is out of range")
     except (ValueError, TypeError, KeyError) as error:
@@ -68,10 +68,12 @@ def record_of(model: onnx.ModelProto) -> dict[str, Any]:
 
 def make_record(executable: Executable) -> dict[str, Any]:
     summary = executable.summary()
+    optimizer = executable.plan.optimizer
+    scales = optimizer is not None and optimizer.automatic_loss_scaling
     return {
         "version": _VERSION,
         "written_by": f"tremula {tremula.__version__}",
-        "dynamic_scale": executable.dynamic_scale,
+        **({"dynamic_scale": executable.dynamic_scale} if scales else {}),
         "backend": summary.backend,
         "fusion_width": summary.fusion_width,
         "threads": torch.get_num_threads(),

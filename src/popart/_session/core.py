@@ -211,7 +211,9 @@ class Core:
 
     def _send_weights(self) -> None:
         write_device(self._executable, self._binding, self._weights.tensors)
-        self._executable.dynamic_scale = self._record.get("dynamic_scale", (1.0, 0))
+        # As in the SDK, the first period of automatic loss scaling ends with the first update.
+        fresh = 1.0, self._options.automaticLossScalingSettings.updatePeriod - 1
+        self._executable.dynamic_scale = self._record.get("dynamic_scale", fresh)
 
     def loadEngineAndConnectStreams(self) -> None:
         if self._device.type is DeviceType.OfflineIpu:
