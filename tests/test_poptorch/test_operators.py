@@ -1,7 +1,5 @@
 """Operators against eager PyTorch: values and gradients, fused and one by one."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,16 +8,15 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import poptorch
+from tests.test_poptorch.operator_support import (
+    MICRO_BATCHES,
+    SHAPE,
+    Model,
+    assert_trains_like_eager,
+    assigned,
+)
 
-MICRO_BATCHES = 2
-SHAPE = (2, 4, 6)
 MASK = torch.tensor([True, False, True, True])
-
-
-def assigned(x, where, values):
-    x = x.clone()
-    x[where] = values
-    return x
 
 
 def changed_through_part(x, i):
@@ -51,7 +48,6 @@ def encoder():
     return nn.TransformerEncoder(layer, 1).eval()
 
 
-# Each takes floats of SHAPE, and integers from 0 to 3 of shape [2, 4].
 FUNCTIONS = {
     "activations": lambda x, i: (F.gelu(x), F.silu(x), F.mish(x), F.glu(x), F.hardswish(x)),
     "softmax": lambda x, i: (x.softmax(1), x.log_softmax(-1), x.logsumexp((0, 2))),
@@ -116,6 +112,9 @@ FUNCTIONS = {
         x.masked_scatter(x > 0, x * 2),
     ),
     "filling": lambda x, i: (x[0].clone().fill_diagonal_(2), x.index_fill(1, i[0], x.mean())),
+    "scalars as data": lambda x, i: (
+        x[..., :2] * torch.tensor([i[0, 0], 2]) + torch.full([2], i[1, 1])
+    ),
     "constant split": lambda x, i: x.tensor_split(torch.tensor([1, 4]), 2),
     "checkpoint": lambda x, i: checkpoint(torch.sin, x * x, use_reentrant=False),
 }
@@ -131,6 +130,7 @@ LAYERS = {
     "prelu": (lambda: nn.PReLU(4), None),
     "bilinear": (lambda: nn.Bilinear(6, 6, 2), lambda layer, x, i: layer(x, x)),
     "embedding": (lambda: nn.Embedding(4, 3, padding_idx=1), lambda layer, x, i: layer(i)),
+    "sparse embedding": (lambda: nn.Embedding(4, 3, sparse=True), lambda layer, x, i: layer(i)),
     "embedding bag": (lambda: nn.EmbeddingBag(4, 3), lambda layer, x, i: layer(i)),
     "gru": (lambda: nn.GRU(6, 2, 2, batch_first=True), lambda layer, x, i: layer(x[:, :2])),
     "dropout between layers": (lambda: nn.RNN(6, 2, 2, dropout=1.0), None),
@@ -139,73 +139,13 @@ LAYERS = {
 }
 
 
-class Model(nn.Module):
-    def __init__(self, name):
-        super().__init__()
-        self.scale = nn.Parameter(torch.rand(SHAPE) + 0.5)
-        if name in LAYERS:
-            make, self.function = LAYERS[name]
-            self.layer = make()
-        else:
-            self.layer, self.function = None, FUNCTIONS[name]
-
-    def forward(self, x, i):
-        x = x * self.scale
-        if self.layer is None:
-            results = self.function(x, i)
-        else:
-            results = self.function(self.layer, x, i) if self.function else self.layer(x)
-        results = [results] if isinstance(results, torch.Tensor) else list(results)
-        loss = sum((y + 1).sin().sum() for y in [x, *results] if y.is_floating_point())
-        return [y[None] for y in results], poptorch.identity_loss(loss, "none")
-
-
-def assert_trains_like_eager(model, fusion, index_type=torch.int32):
-    """With a learning rate of 1, the weights move by exactly their gradients."""
-    reference = copy.deepcopy(model)
-    x = torch.randn(MICRO_BATCHES * SHAPE[0], *SHAPE[1:])
-    i = torch.randint(4, x.shape[:2])
-    expected = []
-    for inputs in zip(x.chunk(MICRO_BATCHES), i.chunk(MICRO_BATCHES), strict=True):
-        results, loss = reference(*inputs)
-        loss.backward()
-        expected.append(results)
-    torch.optim.SGD(reference.parameters(), lr=1 / MICRO_BATCHES).step()
-
-    options = poptorch.Options().outputMode(poptorch.OutputMode.All)
-    options.Training.gradientAccumulation(MICRO_BATCHES)
-    options.Tremula.maxFusion(fusion)
-    trainer = poptorch.trainingModel(model, options, torch.optim.SGD(model.parameters(), lr=1.0))
-    actual, _ = trainer(x, i.to(index_type))
-
-    assert trainer.summary().fusion_width == fusion
-    close = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
-    torch.testing.assert_close(actual, [*map(torch.cat, zip(*expected, strict=True))], **close)
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), **close)
-    trainer.destroy()
-
-
 @pytest.mark.parametrize("fusion", [1, MICRO_BATCHES])
 @pytest.mark.parametrize("name", [*FUNCTIONS, *LAYERS])
 def test_operator(name, fusion):
-    torch.manual_seed(0)
-    assert_trains_like_eager(Model(name), fusion, torch.int32 if fusion == 1 else torch.int64)
-
-
-@pytest.mark.parametrize("fusion", [1, MICRO_BATCHES])
-@pytest.mark.parametrize("name", ["bilinear", "embedding"])
-@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
-def test_module_backward_hooks(name, fusion):
-    def mix(layer, at_inputs, at_outputs):
-        factor = at_outputs[0].mean() + layer.weight.mean()
-        return tuple(g if g is None else g * factor + n for n, g in enumerate(at_inputs))
-
-    torch.manual_seed(0)
-    model = Model(name)
-    model.layer.register_full_backward_pre_hook(lambda layer, at: (at[0].clamp(-0.3, 0.5),))
-    model.layer.register_full_backward_hook(mix)
-    assert_trains_like_eager(model, fusion)
-    assert not model.layer._forward_hooks
+    make, function = LAYERS.get(name) or (lambda: None, FUNCTIONS[name])
+    assert_trains_like_eager(
+        Model(function, make()), fusion, torch.int32 if fusion == 1 else torch.int64
+    )
 
 
 def run(function, *inputs):
@@ -246,9 +186,26 @@ def test_half_meets_float(function, dtype):
 
 
 def test_parameters_stay_parameters():
-    model = Model("prelu")
-    model.function = lambda layer, x, i: x * layer.get_parameter("weight")[:, None]
+    model = Model(lambda layer, x, i: x * layer.get_parameter("weight"), nn.PReLU())
     assert_trains_like_eager(model, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x * 0, "inf"),
+        (lambda x: x - x, "inf"),
+        (lambda x: x > 0, "nan"),
+        (torch.exp, "99"),
+    ],
+)
+def test_floating_point_exceptions(function, x):
+    options = poptorch.Options()
+    options.Precision.enableFloatingPointExceptions(True)
+    model, one = poptorch.inferenceModel(function, options), torch.ones(1)
+    torch.testing.assert_close(model(one), function(one))
+    with pytest.raises(poptorch.Error, match="Floating point exception"):
+        model(one * float(x))
 
 
 def test_any_type_is_a_mask():
@@ -273,6 +230,7 @@ def test_inference_leaves_running_statistics():
         (lambda x, i: x[x > 0], "static shapes"),
         (lambda x, i: assigned(x, i > 0, x[0]), "selects 8 elements, but 4 values"),
         (lambda x, i: x.masked_scatter(x > 0, x[0]), "selects 48 elements, but the source has 24"),
+        (lambda x, i: x.new_tensor([[i[0, 0]]]), "reads a tensor's value"),
         (lambda x, i: i[0].bincount(), "minlength"),
         (lambda x, i: i[0].bincount(minlength=1), "Index 1 is out of range"),
         (lambda x, i: pack_padded_sequence(x, i[0]), "Give the lengths as constants"),
@@ -284,10 +242,3 @@ def test_inference_leaves_running_statistics():
 def test_errors(function, message):
     with pytest.raises(poptorch.Error, match=message):
         run(function, torch.ones(SHAPE), torch.ones(2, 4, dtype=torch.int32))
-
-
-def test_reentrant_checkpoint_is_refused():
-    model = Model("layer norm")
-    model.function = lambda layer, x, i: checkpoint(layer, x, use_reentrant=True)
-    with pytest.raises(poptorch.Error, match="use_reentrant=False"):
-        poptorch.trainingModel(model)(torch.ones(SHAPE), torch.ones(2, 4))

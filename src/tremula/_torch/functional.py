@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch._C import _functorch
+from torch.autograd.function import BackwardCFunction
 
 from tremula._torch.tracing import CPU, Tracer
 from tremula.graph import Graph, Key, call
@@ -18,10 +20,14 @@ PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 """What ``pack_padded_sequence`` and ``pad_packed_sequence`` call."""
 
 
+def is_in_place(node: fx.Node) -> bool:
+    op: Any = node.target
+    return op is not operator.getitem and op._schema.is_mutable
+
+
 def functionalize(graph: Graph, device: torch.device = CPU) -> Graph:
     """Remove in-place operators. A changed input becomes an output with the same key."""
-    operators: list[Any] = [n.target for n in graph.nodes if n.target is not operator.getitem]
-    if not any(op._schema.is_mutable for op in operators):
+    if not any(map(is_in_place, graph.nodes)):
         return graph.extract(graph.outputs)
     tracer = Tracer(device)
 
@@ -94,13 +100,37 @@ def bind_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     }
 
 
-def is_custom_function(grad_fn: object) -> bool:
-    """Whether an autograd node belongs to a ``torch.autograd.Function``."""
-    return isinstance(grad_fn, torch.autograd.function.BackwardCFunction)
+def is_custom_function(grad_fn: Any) -> bool:
+    """Whether an autograd node belongs to a custom Function, in Python or in C++."""
+    if isinstance(grad_fn, BackwardCFunction):
+        return True
+    return type(grad_fn).__name__ == "CppFunction" and "CppNode" in grad_fn.name()
+
+
+def custom_backward(grad_fn: Any, gradients: Mapping[int, Tensor]) -> list[Tensor | None]:
+    """Run a custom Function's backward method, given some outputs' gradients by position.
+
+    Returns the gradients of the inputs that need one.
+    """
+    filled = [
+        gradients[index] if index in gradients else torch.zeros(output.shape, dtype=output.dtype)
+        for index, output in enumerate(grad_fn._input_metadata)
+    ]
+    if isinstance(grad_fn, BackwardCFunction):
+        results, needed = grad_fn.apply(*filled), grad_fn.needs_input_grad  # type: ignore[attr-defined]
+    else:
+        results, needed = grad_fn(*filled), [node is not None for node, _ in grad_fn.next_functions]
+    results = results if isinstance(results, tuple | list) else (results,)
+    if len(results) < len(needed):
+        raise RuntimeError(
+            f"function {grad_fn.name()} returned an incorrect number of gradients "
+            f"(expected {len(needed)}, got {len(results)})"
+        )
+    return list(itertools.compress(results, needed))
 
 
 def is_reentrant_checkpoint(grad_fn: Any) -> bool:
-    return grad_fn._forward_cls is torch.utils.checkpoint.CheckpointFunction
+    return getattr(grad_fn, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:

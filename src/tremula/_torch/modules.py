@@ -29,6 +29,8 @@ def reads_value_needlessly() -> bool:
 
 def backward_hooks(layer: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
     """The pre-hooks, the full hooks, and the deprecated ones."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return [], [], []
     full, deprecated = layer._get_backward_hooks()
     return layer._get_backward_pre_hooks(), full, deprecated
 
@@ -41,6 +43,16 @@ def state_tables(layer: nn.Module) -> dict[str, dict[str, Any]]:
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make a tensor subclass's instance pass ``isinstance(tensor, nn.Parameter)``."""
     tensor._is_param = True  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def without_compilers() -> Iterator[None]:
+    """Scripted and compiled code runs operator by operator, with autograd watching."""
+    for function in torch.jit._state._python_cu.get_functions():
+        with contextlib.suppress(RuntimeError):  # It has no optimised plan to forget.
+            function._debug_flush_compilation_cache()
+    with torch.jit.optimized_execution(False), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 @contextlib.contextmanager

@@ -41,6 +41,11 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def reads_fake_data(error: RuntimeError) -> bool:
+    """Whether C++ code failed by reading a fake tensor's memory directly."""
+    return "its data is not allocated yet" in str(error)
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that share memory, for as long as they live."""
     return tensor.untyped_storage()._cdata

@@ -1,6 +1,7 @@
 """Captures a function of state and inputs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from tremula._torch.functional import functionalize, gradient_hooks
-from tremula._torch.tracing import is_fake, real_tensors, retrace
+from tremula._torch.tracing import is_fake, reads_fake_data, real_tensors, retrace
 from tremula.capture.recorder import READS_VALUE, Recorder
+from tremula.capture.tensor_hooks import TensorHooks
 from tremula.errors import CaptureError, LossError, PlanError, user_source
-from tremula.graph import Graph, Key, Spec, ancestors, call, is_view, tensors_in
+from tremula.graph import Graph, Key, Spec, ancestors, call, is_view
 from tremula.plan import Grouping
 from tremula.program import LOSS, Block, Program, note
 
@@ -30,6 +32,7 @@ def capture(
     groups: Mapping[str, Grouping] = {},
     replicas: int = 1,
     retype: Callable[[torch.dtype], torch.dtype] = lambda dtype: dtype,
+    setting: Callable[[dict[str, Tensor]], AbstractContextManager[object]] = nullcontext,
 ) -> Program:
     """Run ``function(state, inputs)`` once, on fake tensors, and return what it computed.
 
@@ -38,6 +41,7 @@ def capture(
         groups: The state that differs between groups of replicas, and has a leading axis for it.
         replicas: How many there are, over all processes.
         retype: The type in which the function sees a tensor of each type.
+        setting: Given the state, a context for the function and its gradient hooks to run in.
     """
     recorder = Recorder(replicas, training=training)
     state_specs = {
@@ -45,8 +49,9 @@ def capture(
         for name, tensor in state.items()
     }
     input_specs = tuple(Spec(tuple(tensor.shape), retype(tensor.dtype)) for tensor in inputs)
-    hooks = {name: gradient_hooks(state[name]) for name in trainable if training}
-    with recorder.active(), _Undispatched(recorder):
+    weight_hooks = {name: gradient_hooks(state[name]) for name in trainable}
+    hooks = TensorHooks(recorder)
+    with recorder.active(), _Undispatched(recorder, hooks):
         fake_state = {
             name: (recorder.parameter if name in trainable else recorder.input)(
                 Key("state", name), spec
@@ -54,11 +59,13 @@ def capture(
             for name, spec in state_specs.items()
         }
         fake_inputs = [recorder.input(Key("input", i), spec) for i, spec in enumerate(input_specs)]
-        for name, tensor_hooks in hooks.items():
-            for hook in reversed(tensor_hooks):
-                recorder.add_hook(fake_state[name], hook)
+        for name in filter(trainable.__contains__, state):
+            for hook in weight_hooks[name]:
+                hooks.add(fake_state[name], hook)
         try:
-            results = list(function(dict(fake_state), list(fake_inputs)))
+            with setting(fake_state):
+                results = list(function(dict(fake_state), list(fake_inputs)))
+                hooks.record()
         except TypeError as error:  # PyTorch lists the arguments' types. Name the user's own.
             error.args = tuple(
                 a.replace("FakeTensor", "Tensor") if isinstance(a, str) else a for a in error.args
@@ -94,26 +101,26 @@ def capture(
 
 
 class _Undispatched(TorchFunctionMode):
-    """Handles what the dispatcher never sees: gradient code, and direct access to data."""
+    """Handles what the dispatcher never sees: gradient hooks, and direct access to data."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, hooks: TensorHooks) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._hooks = recorder, hooks
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        for tensor in tensors_in((args, kwargs)):
-            self._recorder.resolve(tensor)
         if function is Tensor.register_hook and is_fake(args[0]):
-            self._recorder.add_hook(*args)
-        elif function in (Tensor.numpy, Tensor.__array__):
+            handle = function(*args, **(kwargs or {}))
+            self._hooks.add(args[0], *args[1:], **(kwargs or {}), handle=handle)
+            return handle
+        if function in (Tensor.numpy, Tensor.__array__):
             if not self._recorder.known.holds(args[0]):
                 raise CaptureError(READS_VALUE, user_source())
             with real_tensors():
                 real = self._recorder.known.value(args[0]) if is_fake(args[0]) else args[0]
                 return function(real, *args[1:], **(kwargs or {}))
-        elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             if Spec.of(args[0]).shape != args[1].shape:
                 raise CaptureError(
                     "Assigning to .data cannot change a tensor's shape in a compiled model. "
@@ -122,7 +129,12 @@ class _Undispatched(TorchFunctionMode):
                 )
             args[0].data.copy_(args[1].detach())
             return None
-        return function(*args, **(kwargs or {}))
+        try:
+            return function(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if reads_fake_data(error):
+                raise CaptureError(READS_VALUE, user_source()) from None
+            raise
 
 
 def _replica_shape(

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tremula._torch.modules import MASK_IS_LEFT_ALIGNED, without_validation
-from tremula._torch.tracing import map_tensors
+from tremula._torch.tracing import is_fake, map_tensors
 from tremula.capture import recurrent
 from tremula.capture.ctc import ctc_loss
 from tremula.capture.operators import promote
 from tremula.capture.scope import is_known, known_value
 from tremula.capture.subscripts import Subscripts
 from tremula.errors import CaptureError, user_source
+from tremula.graph import tensors_in
 from tremula.ops import mark_loss
 
 
@@ -80,6 +81,21 @@ def _tensor_split(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> An
     return function(input, *args, **kwargs)
 
 
+def _tensor(function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """``torch.tensor([x, y])`` would read the scalar tensors ``x`` and ``y`` in Python."""
+    if not isinstance(data, list | tuple) or not any(map(is_fake, tensors_in(data))):
+        return function(data, *args, **kwargs)
+    items = [x.reshape(()) if isinstance(x, Tensor) else _tensor(torch.tensor, x) for x in data]
+    return function(torch.stack(items).detach(), *args, **kwargs)
+
+
+def _full(function: Any, size: Any, fill_value: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(fill_value, Tensor):
+        return function(size, fill_value, **kwargs)
+    kwargs["dtype"] = kwargs.get("dtype") or fill_value.dtype
+    return function(size, 0, **kwargs).fill_(fill_value.detach().reshape(()))
+
+
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         if not is_known(tensor):
@@ -126,6 +142,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_named("tensor_split"), _tensor_split),
     **dict.fromkeys(_named("bincount"), _bincount),
     **recurrent.HANDLERS,
+    **dict.fromkeys((torch.tensor, torch.as_tensor), _tensor),
+    torch.full: _full,
     F.one_hot: _one_hot,
     MASK_IS_LEFT_ALIGNED: lambda *_: False,
     Tensor.ipu: lambda function, tensor, *args, **kwargs: tensor,

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tremula._torch.modules import NORMALISATIONS, mark_as_parameter, state_tables
+from tremula._torch.modules import (
+    NORMALISATIONS,
+    mark_as_parameter,
+    state_tables,
+    without_compilers,
+)
 from tremula._torch.tracing import is_fake
 from tremula.capture.backward_hooks import recording_backward_hooks
 from tremula.capture.function import capture
@@ -43,19 +48,21 @@ def capture_module(
                 user_source(),
             )
 
-    def function(fakes: dict[str, Tensor], fake_inputs: list[Tensor]) -> Sequence[Tensor]:
+    @contextlib.contextmanager
+    def setting(fakes: dict[str, Tensor]) -> Iterator[None]:
         for name, tensor in state.items():
             if isinstance(tensor, nn.Parameter):
                 mark_as_parameter(fakes[name])
         with (
             _substituted(module, {key: fakes[name] for key, name in names.items()}),
             recording_backward_hooks(module) if training else contextlib.nullcontext(),
+            without_compilers(),
             ipu_habits(training),
         ):
-            return call(fake_inputs)
+            yield
 
     program = capture(
-        function,
+        lambda _, fake_inputs: call(fake_inputs),
         state,
         inputs,
         trainable={name for name, weight in module.named_parameters() if weight.requires_grad},
@@ -63,6 +70,7 @@ def capture_module(
         groups=groups,
         replicas=replicas,
         retype=lambda dtype: torch.float32 if dtype == torch.float64 else dtype,
+        setting=setting,
     )
     statistics = frozenset(
         names[id(buffer)]
@@ -77,27 +85,34 @@ def capture_module(
 def _substituted(module: nn.Module, fakes: Mapping[int, Tensor]) -> Iterator[None]:
     """Put fake tensors in place of the real ones, and check that they stay there."""
     tables: list[tuple[str, str, dict[str, Any], dict[str, Any]]] = [
-        (kind, f"{path}." if path else "", table, dict(table))
+        (kind, f"{path}." if path else "", table, dict(table.items()))
         for path, layer in module.named_modules()
         for kind, table in state_tables(layer).items()
     ]
     attributes = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
     try:
         for _, _, table, originals in tables:
-            table.update({name: fakes[id(t)] for name, t in originals.items() if t is not None})
+            _fill(table, {name: fakes.get(id(t)) for name, t in originals.items()})
         for current, originals in attributes:  # Such as a weight that is also kept in a list.
             current.update({name: _swap(item, fakes) for name, item in originals.items()})
         yield
         for kind, prefix, table, originals in tables:
+            now = dict(table.items())
             for name, original in originals.items():
-                if original is not None and table.get(name) is not fakes[id(original)]:
-                    raise _rebinding(kind, prefix + name, removed=table.get(name) is None)
+                if original is not None and now.get(name) is not fakes[id(original)]:
+                    raise _rebinding(kind, prefix + name, removed=now.get(name) is None)
     finally:
         for _, _, table, originals in tables:
-            table.clear()
-            table.update(originals)
+            _fill(table, originals)
         for current, originals in attributes:
             _forget_fakes(current, originals)
+
+
+def _fill(table: Any, items: Mapping[str, Any]) -> None:
+    if isinstance(table, dict):  # A scripted module's table has fixed names.
+        table.clear()
+    for name, item in items.items():
+        table[name] = item
 
 
 def _swap(item: Any, fakes: Mapping[int, Tensor]) -> Any:

@@ -90,6 +90,8 @@ def harmonize(record: Record, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]
     for position, (name, x) in enumerate(zip(argument_names(op), args, strict=False)):
         if name in _MASKS and isinstance(x, Tensor):
             operands[position] = cast(x, torch.bool)
+        elif name == "sparse":  # An embedding's gradient is always dense.
+            operands[position] = False
         elif name == "indices" and isinstance(x, list | tuple):
             operands[position] = map_tensors(
                 lambda t: cast(t, torch.bool) if t.dtype == torch.uint8 else t, x

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula._torch.functional import functionalize, is_custom_function, is_reentrant_checkpoint
+from tremula._torch.functional import (
+    custom_backward,
+    functionalize,
+    is_custom_function,
+    is_reentrant_checkpoint,
+)
 from tremula._torch.modules import reads_value_needlessly
 from tremula._torch.tracing import (
     DATA_DEPENDENT,
@@ -49,7 +54,7 @@ class Recorder(Tracer):
         super().__init__(parent=parent)
         self.note: Note = Note()
         self.replicas = replicas
-        self.training = training
+        self.training = training and parent is None
         self.known = Known(self)
         self.gradient_rules: list[Graph] = []
         self.watched: dict[int, tuple[Tensor, int]] = {}
@@ -130,6 +135,10 @@ class Recorder(Tracer):
         if op is aten.detach.default:
             # Autograd also calls this to save a tensor. Whether it detaches shows at its uses.
             return self.record(aten.alias.default, args[0])
+        for tensor in tensors_in((args, kwargs)) if torch.is_grad_enabled() else ():
+            if self._is_unresolved(tensor):
+                with torch.overrides.enable_reentrant_dispatch():
+                    self.resolve(tensor)
         targets = mutated_arguments(op, args, kwargs)
         if not all(map(is_fake, targets)):
             if not any(map(is_fake, tensors_in((args, kwargs)))):
@@ -193,14 +202,20 @@ class Recorder(Tracer):
     def _after_hidden_write(self, owner: Tensor, old: Tensor) -> None:
         """Give ``owner`` its new value, and the gradient of its old one."""
         zero = self.record(aten.sub.Tensor, old, self.record(aten.detach.default, old))
+        zero = self.record(aten.nan_to_num.default, zero)  # Where ``old`` is infinite.
         new = self.record(aten.add.Tensor, self.record(aten.detach.default, owner), zero)
         self.record(aten.copy_.default, owner, new)
 
+    def _is_unresolved(self, tensor: Tensor) -> bool:
+        if not (self.training and tensor.requires_grad and is_fake(tensor)):
+            return False
+        return is_custom_function(tensor.grad_fn) and tensor.grad_fn not in self._resolved
+
     def resolve(self, tensor: Tensor) -> None:
         """If ``tensor`` came from a custom autograd Function, record its backward method."""
-        function: Any = tensor.grad_fn if is_fake(tensor) and tensor.requires_grad else None
-        if not is_custom_function(function) or function in self._resolved or not self.training:
+        if not self._is_unresolved(tensor):
             return
+        function: Any = tensor.grad_fn
         if is_reentrant_checkpoint(function):
             raise CaptureError(
                 "The reentrant torch.utils.checkpoint hides its weights from the backward pass of "
@@ -208,22 +223,14 @@ class Recorder(Tracer):
                 user_source(),
             )
         self._resolved.add(function)
-        outputs = {t.output_nr: t for t in self.tensors() if t.grad_fn is function}
-        wanted = [index for index, needed in enumerate(function.needs_input_grad) if needed]
+        with real_tensors():
+            outputs = {t.output_nr: t for t in self.tensors() if t.grad_fn is function}
         inputs = [self._tensor_at(edge) for edge in function.next_functions if edge[0] is not None]
         for source in inputs:
             self.resolve(source)
 
         def backward(*gradients: Tensor) -> list[Tensor | None]:
-            given = dict(zip(outputs, gradients, strict=True))
-            results = function.apply(
-                *(
-                    given[index] if index in given else _zeros(metadata)
-                    for index, metadata in enumerate(function._input_metadata)
-                )
-            )
-            results = results if isinstance(results, tuple) else (results,)
-            return [results[index] for index in wanted]
+            return custom_backward(function, dict(zip(outputs, gradients, strict=True)))
 
         values = list(outputs.values())
         for old, new in zip(values, self.with_gradient(values, inputs, backward), strict=True):
@@ -235,20 +242,11 @@ class Recorder(Tracer):
             return edge[0].variable
         if edge in self._overwritten:
             return self._overwritten[edge]
-        return next(t for t in self.tensors() if (t.grad_fn, t.output_nr) == edge)
-
-    def add_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
-        """Pass the gradient of ``tensor`` through ``hook``."""
-
-        def backward(gradient: Tensor) -> list[Tensor | None]:
-            result = hook(gradient)
-            return [gradient if result is None else result]
-
-        if self.training:
-            self.resolve(tensor)
-            self.intercept([tensor], lambda: self.with_gradient([tensor], [tensor], backward))
+        with real_tensors():
+            return next(t for t in reversed(self.tensors()) if (t.grad_fn, t.output_nr) == edge)
 
     def watch(self, tensor: Tensor) -> Tensor:
+        self.resolve(tensor)
         number = len(self.watched)
         self.intercept([tensor], lambda: [self._record_directly(primitives.watch, tensor, number)])
         stand_in = torch.zeros_like(tensor)
@@ -314,10 +312,6 @@ def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
 
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _zeros(metadata: Any) -> Tensor:
-    return torch.zeros(metadata.shape, dtype=metadata.dtype)
 
 
 def _data_dependence(op: Any) -> str:

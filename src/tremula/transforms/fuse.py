@@ -98,7 +98,7 @@ def _activation_bytes(program: Program, training: bool) -> int:
         for key, node in graph.inputs.items()
         if key not in graph.constants and not (key.kind == "state" and key.name in shared)
     )
-    # A gradient rule is evaluated for each lane, even for an operand that they all share.
+    # A gradient rule may be evaluated for each lane, even for an operand that they all share.
     for node in graph.nodes:
         if getattr(node.target, "namespace", None) == "tremula" and node not in varying:
             varying |= descendants([node])

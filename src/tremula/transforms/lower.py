@@ -21,6 +21,7 @@ from tremula.program import RANDOM, Program
 from tremula.transforms import indexing
 from tremula.transforms.convolution import convolve
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
+from tremula.transforms.linearity import is_linear
 
 aten = torch.ops.aten
 
@@ -143,7 +144,8 @@ def _attention(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value]:
 def _with_gradient(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value, ...]:
     lanes, rule = lowering.lanes, lowering.program.gradient_rules[a["rule"]]
     values, inputs = a["values"], a["inputs"]
-    if laned_in((values, inputs, a["captured"])):
+    # Lanes that share a weight may share one run of its rule too, but only if that is linear.
+    if laned_in((values, inputs, a["captured"])) or (lanes.count > 1 and not is_linear(rule)):
         values = [Laned(lanes.spread(x)) for x in values]
 
     class Rule(torch.autograd.Function):
