@@ -1,8 +1,9 @@
 """Long runs and many models take no more memory, files or threads as they go."""
 
+import ctypes
 import gc
 import os
-import sys
+import platform
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import torch
 import poptorch
 from tests.test_robustness.support import Counting, Network, Session, data, onnx_model, trainer_of
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux with glibc")
 
 
 class Usage(NamedTuple):
@@ -25,17 +26,18 @@ class Usage(NamedTuple):
 
 def usage():
     gc.collect()
+    objects = len(gc.get_objects())
+    ctypes.CDLL(None).malloc_trim(0)  # Freed memory does not count.
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     megabytes = pages * os.sysconf("SC_PAGE_SIZE") / 2**20
     files = len(os.listdir("/proc/self/fd"))
-    return Usage(megabytes, len(gc.get_objects()), files, threading.active_count())
+    return Usage(megabytes, objects, files, threading.active_count())
 
 
 def assert_flat(work, times, megabytes):
     """The first tenth warms up."""
     for _ in range(times // 10):
         work()
-    usage()  # Listing the objects takes memory itself.
     before = usage()
     for _ in range(times - times // 10):
         work()
