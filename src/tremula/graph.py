@@ -55,6 +55,15 @@ def call(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
+def add_call(graph: fx.Graph, op: Any, args: Any, kwargs: Any) -> fx.Node:
+    """``graph.call_function``, without its slow search of the arguments for symbolic numbers."""
+    node = graph.create_node("call_function", op)
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    return node
+
+
 def value(node: fx.Node) -> Any:
     """The fake tensor, or tuple of them, that stands for a node's result."""
     return node.meta["val"]
@@ -149,7 +158,9 @@ class Graph:
                 copies[node].meta = dict(node.meta)
         for node in self.nodes if order is None else order:
             if node in needed and node not in sources:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
+                operands: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = add_call(graph, node.target, *operands)
+                copies[node].meta = dict(node.meta)
                 nodes.append(copies[node])
         return Graph(
             tuple(nodes),

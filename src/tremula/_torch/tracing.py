@@ -23,7 +23,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tremula.graph import Apply, Graph, Key, Spec, call, tensors_in, value
+from tremula._torch.shapes import fake_empty, fake_result
+from tremula.graph import Apply, Graph, Key, Spec, add_call, call, tensors_in, value
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -154,7 +155,8 @@ class Tracer(TorchDispatchMode):
         """The input named ``key``, which is made on first use."""
         if key not in self.inputs:
             with self.below_dispatcher():
-                self._add_input(key, spec.empty(self.device))
+                form = (spec.shape, spec.strides, spec.dtype, self.device)
+                self._add_input(key, fake_empty(self._fake_mode, *form))
         return self.inputs[key]
 
     def constant(self, tensor: Tensor) -> Tensor:
@@ -191,9 +193,9 @@ class Tracer(TorchDispatchMode):
         """Add one call to the graph. Only for use below the dispatcher."""
         args, kwargs = map_tensors(lambda t: t if is_fake(t) else self.constant(t), (args, kwargs))
         operands = map_tensors(self.node, (args, kwargs))
-        result = op(*args, **kwargs)
+        result = fake_result(self._fake_mode, op, args, kwargs)
         if next(tensors_in(result), None) is not None or op._schema.is_mutable:
-            self._track(result, self.graph.call_function(op, *operands))
+            self._track(result, add_call(self.graph, op, *operands))
         return result
 
     def finish(self, outputs: Mapping[Key, Tensor], prune: bool = True) -> Graph:
@@ -243,7 +245,7 @@ class Tracer(TorchDispatchMode):
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
                 if isinstance(item, Tensor):
-                    self._track(item, self.graph.call_function(operator.getitem, (node, index)))
+                    self._track(item, add_call(self.graph, operator.getitem, (node, index), {}))
 
 
 def retrace(

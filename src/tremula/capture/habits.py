@@ -86,7 +86,7 @@ def _tensor(function: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(data, list | tuple) or not any(map(is_fake, tensors_in(data))):
         return function(data, *args, **kwargs)
     items = [x.reshape(()) if isinstance(x, Tensor) else _tensor(torch.tensor, x) for x in data]
-    return function(torch.stack(items).detach(), *args, **kwargs)
+    return torch.stack(items).detach().to(args[0] if args else kwargs.get("dtype"))
 
 
 def _full(function: Any, size: Any, fill_value: Any, **kwargs: Any) -> Tensor:

@@ -261,7 +261,7 @@ class Recorder(Tracer):
         with rule.active(gradients=False):
             gradients = [rule.input(Key("gradient", i), Spec.of(t)) for i, t in enumerate(values)]
             results = {
-                Key("output", index): torch.zeros_like(source) if result is None else result
+                Key("output", index): _fitted(result, source)
                 for index, (source, result) in enumerate(
                     zip(inputs, backward(*gradients), strict=True)
                 )
@@ -312,6 +312,11 @@ def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
 
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _fitted(gradient: Tensor | None, source: Tensor) -> Tensor:
+    """As autograd does, take None for zeros, and sum over the axes that were broadcast."""
+    return torch.zeros_like(source) if gradient is None else gradient.sum_to_size(source.shape)
 
 
 def _data_dependence(op: Any) -> str:
