@@ -3,7 +3,9 @@
 import gc
 import json
 import shutil
+import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 
 import popart
 import poptorch
+from tests.test_distributed.support import POPRUN, run
 from tests.test_report.support import Page, Pipeline, batch, pipeline_options, trainer_of
 
 X = torch.ones(2)
@@ -57,6 +60,17 @@ def test_each_model_has_its_own_folder_and_the_variable_chooses_where(engine_opt
         poptorch.inferenceModel(nn.Tanh(), options)(X)
     folders = {str(page.parent.relative_to(tmp_path)) for page in tmp_path.rglob("report.html")}
     assert folders == {"chosen/a", "chosen/a-2", "chosen/_._b"}
+
+
+def test_instances_each_report_their_shard(engine_options, tmp_path):
+    engine_options(all="true")
+    program = Path(__file__).parents[2] / "examples/scaling/sharded_state.py"
+    job = run(*POPRUN, "--num-instances=2", "--num-replicas=2", sys.executable, program)
+    assert job.status == 0, job.err
+    for instance in (0, 1):
+        page = Page(tmp_path / f"training/instance-{instance}/report.html")
+        assert "this process's shard" in page.text and "all_gather" in page.text
+        assert len(page.slices("Calls")) == 2 and "left out" not in page.text
 
 
 def test_an_offline_model_has_a_page_without_times(tmp_path):

@@ -51,7 +51,8 @@ def fusion_rows(step: Step, summary: Summary) -> list[Row]:
     """Each is what could be fused, whether it was, and why."""
     plan, fusion = step.layout.plan, step.fusion
     limit = f"{'No more' if fusion.width > 1 else 'One at a time'}, because {fusion.reason}."
-    rows = [("Micro-batches", f"{fusion.width} at once" if fusion.width > 1 else "no", limit)]
+    width = f"{fusion.width} at once" if fusion.width > 1 else "no"
+    rows: list[Row] = [("Micro-batches", width, limit)]
     if plan.replicas > 1:
         rows.append(("Replicas", f"{plan.replicas} at once", "They are in one process."))
     if len(step.stages) > 1 or len(step.layout.program.blocks) > 1:

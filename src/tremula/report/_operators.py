@@ -45,9 +45,10 @@ def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
     values: dict[fx.Node, Any] = {node: given[key] for key, node in graph.inputs.items()}
     last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
     for node in graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        operands: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = operands
         if node.target is operator.getitem:
-            values[node] = args[0][args[1]]
+            values[node] = operator.getitem(*args)
         elif node.target in _DROPPED:
             values[node] = args[0]
         elif _is_pure(node):
