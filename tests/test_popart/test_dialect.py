@@ -197,6 +197,28 @@ def called_twice(builder, names):
 
 case(called_twice, [MATRIX, normal(4)], lambda x, w: x * w * w, "call")
 
+
+def branches(builder, names):
+    bodies = [builder.createSubgraphBuilder() for _ in range(2)]
+    x = builder.aiOnnx.neg(names[:1])
+    for body, method in zip(bodies, ("exp", "sin"), strict=True):
+        body.addInputTensorFromParentGraph(x)
+        body.addOutputTensor(getattr(body.aiOnnx, method)([x]))
+    return builder.aiOnnx.logical_if(names[1:], 1, *bodies)
+
+
+case(branches, [MATRIX, np.array(True)], lambda x, _: (-x).sin(), "if")
+
+
+def doubled_columns(builder, names):
+    body = builder.createSubgraphBuilder()
+    x = body.addUntypedInputTensor()
+    body.addOutputTensor(body.aiOnnx.concat([x, x], 1))
+    return builder.aiOnnx.scan(names, 1, body, 1, scan_input_axes=[-1], scan_output_axes=[1])
+
+
+case(doubled_columns, [MATRIX], lambda x: x.repeat_interleave(2, 1), "scan")
+
 ROWS = indices(0, 3, 0, 3, 1)
 for kind, name, empty in [
     ("Sum", "sum", 0),
@@ -336,6 +358,12 @@ case(
     ).sum(1),
 )
 
+case(
+    lambda b, x: b.aiOnnx.convtranspose(x, output_shape=[3, 3]),
+    [IMAGE, normal(4, 1, 2, 2)],
+    lambda x, w: F.conv_transpose2d(x, w)[..., :3, :3],
+    "output-shape",
+)
 case(lambda b, x: b.aiOnnx.reducesumsquare(x, axes=[]), [CUBE], torch.square, "no-axes")
 case(
     lambda b, x: b.aiOnnx.resize([*x, b.aiOnnx.constant(floats(1, 1, 0.7, 2.5))]),

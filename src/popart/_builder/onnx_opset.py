@@ -53,7 +53,8 @@ def _parameter(op_type: str, attribute: Any) -> Parameter:
     default: Any = REQUIRED if attribute.required else None
     if attribute.default_value.name:
         default = kind.convert(helper.get_attribute_value(attribute.default_value))
-    if name == "activations":  # The schema's default has an entry for each of two directions.
+    # A default that is text is not stored, so that programs can add the attribute themselves.
+    if attribute.default_value.name and kind in (methods.STRING, methods.STRINGS):
         default = None
     # The SDK leaves auto_pad out, so it must not shift the other arguments.
     reduces = op_type.startswith("Reduce")

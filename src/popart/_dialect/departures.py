@@ -8,6 +8,7 @@ import torch
 from popart._dialect.refusals import scales_half
 from popart._dialect.table import dialect_of, override, standard
 from tremula.onnx import STANDARD, Lowering, Node, Value
+from tremula.onnx._operators.control import unroll_scan
 
 _COORDINATES = "coordinate_transformation_mode"
 
@@ -45,3 +46,20 @@ def resize(lowering: Lowering, node: Node, *inputs: Value | None) -> tuple[Value
         if settings["mode"] == "nearest":
             settings[_COORDINATES] = "asymmetric"
     return standard(lowering, replace(node, attributes=settings), inputs)
+
+
+@override("ConvTranspose")
+def transposed(lowering: Lowering, node: Node, *inputs: Value | None) -> tuple[Value, ...]:
+    """To reach ``output_shape``, the SDK crops the odd pixel from the other end."""
+    if node.get("output_shape") and node.version <= 11:
+        mode = "SAME_LOWER" if node["auto_pad"] == "SAME_UPPER" else "SAME_UPPER"
+        node = replace(node, attributes={**node.attributes, "auto_pad": mode})
+    return standard(lowering, node, inputs)
+
+
+@override("Scan", since=9)
+def scan(lowering: Lowering, node: Node, *inputs: Value) -> tuple[Value, ...]:
+    """A body whose inputs are untyped sees the scanned axis, with size 1."""
+    untyped = not node["body"].input[len(inputs) - 1].HasField("type")
+    directions = node.get("scan_input_directions")
+    return tuple(unroll_scan(lowering, node, list(inputs), directions, keep_axes=untyped))

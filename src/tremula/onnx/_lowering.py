@@ -267,7 +267,8 @@ class Lowering:
             name: constant_of(proto) for name, proto in initializers(graph).items()
         }
         names = [info.name for info in graph.input]
-        if len(inputs) > len(names) or any(name not in local for name in names[len(inputs) :]):
+        unbound = set(names[len(inputs) :]).difference(local)
+        if len(inputs) > len(names) or any(name not in self.scope for name in unbound):
             raise ValueError(
                 f"its subgraph {graph.name!r} takes {len(names)} inputs, not {len(inputs)}"
             )

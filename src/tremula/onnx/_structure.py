@@ -53,7 +53,9 @@ def reads(node: onnx.NodeProto) -> list[str]:
     """A node's inputs, and the outer tensors that its subgraphs use."""
     names = list(node.input)
     for graph in subgraphs(node):
-        local = {*initializers(graph), *(info.name for info in graph.input)}
+        # Some writers list the outer tensors that a subgraph uses after its own inputs.
+        bound = graph.input[: 0 if node.op_type == "If" else len(node.input)]
+        local = {*initializers(graph), *(info.name for info in bound)}
         local.update(name for inner in graph.node for name in inner.output)
         used = [name for inner in graph.node for name in reads(inner)]
         used += [info.name for info in graph.output]

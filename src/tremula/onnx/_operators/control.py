@@ -54,10 +54,15 @@ def branch(lowering: Lowering, node: Node, condition: Value) -> tuple[Any, ...]:
 
 
 def _stack(
-    lowering: Lowering, node: Node, items: list[Value], info: onnx.ValueInfoProto, axis: int = 0
+    lowering: Lowering,
+    node: Node,
+    items: list[Value],
+    info: onnx.ValueInfoProto,
+    axis: int = 0,
+    join: Any = torch.stack,
 ) -> Value:
     if items:
-        return lowering.emit(lambda _, *tensors: torch.stack(tensors, axis), node, *items)
+        return lowering.emit(lambda _, *tensors: join(tensors, axis), node, *items)
     declared = info.type.tensor_type
     shape = [dim.dim_value for dim in declared.shape.dim]
     shape.insert(axis_of(axis, len(shape) + 1), 0)
@@ -130,7 +135,10 @@ def unbind(lowering: Lowering, node: Node, x: Value, axis: int) -> list[Value]:
     return list(lowering.emit_all(lambda _, data: data.unbind(axis), node, x))
 
 
-def _scan(lowering: Lowering, node: Node, inputs: list[Value], directions: Any) -> list[Value]:
+def unroll_scan(
+    lowering: Lowering, node: Node, inputs: list[Value], directions: Any, keep_axes: bool = False
+) -> list[Value]:
+    """With ``keep_axes``, the body gets slices of size 1, and its results are concatenated."""
     body, count = node["body"], node["num_scan_inputs"]
     if not 0 < count <= len(inputs):
         raise ValueError(f"num_scan_inputs is {count}, but it has {len(inputs)} inputs")
@@ -141,6 +149,12 @@ def _scan(lowering: Lowering, node: Node, inputs: list[Value], directions: Any) 
         raise ValueError(f"its scan inputs have different lengths, {sorted(lengths)}")
     if max(lengths) > MAX_TRIPS:
         raise _too_long()
+    if keep_axes:
+        axes = [axis_of(axis, len(x.shape)) for x, axis in zip(sequences, axes, strict=True)]
+        sequences = [
+            lowering.emit(lambda _, data, axis=axis: data.unsqueeze(axis + 1), node, x)
+            for x, axis in zip(sequences, axes, strict=True)
+        ]
     slices = [
         unbind(lowering, node, x, axis)[:: -1 if backwards else 1]
         for x, axis, backwards in zip(sequences, axes, directions or [0] * count, strict=True)
@@ -154,15 +168,16 @@ def _scan(lowering: Lowering, node: Node, inputs: list[Value], directions: Any) 
             column.append(item)
     axes = node.get("scan_output_axes") or [0] * len(infos)
     directions = node.get("scan_output_directions") or [0] * len(infos)
+    join = torch.cat if keep_axes else torch.stack
     return state + [
-        _stack(lowering, node, column[:: -1 if backwards else 1], info, axis)
+        _stack(lowering, node, column[:: -1 if backwards else 1], info, axis, join)
         for column, info, axis, backwards in zip(scanned, infos, axes, directions, strict=True)
     ]
 
 
 @macro("Scan", since=9)
 def scan(lowering: Lowering, node: Node, *inputs: Value) -> tuple[Value, ...]:
-    return tuple(_scan(lowering, node, list(inputs), node.get("scan_input_directions")))
+    return tuple(unroll_scan(lowering, node, list(inputs), node.get("scan_input_directions")))
 
 
 @macro("Scan", since=8)
@@ -177,7 +192,7 @@ def batched_scan(
     for index, sample in enumerate(rows):
         size = sizes[index] if sizes else longest
         cut = [lowering.emit(lambda _, x, size=size: x[:size], node, x) for x in sample[-count:]]
-        results = _scan(lowering, node, [*sample[:-count], *cut], node.get("directions"))
+        results = unroll_scan(lowering, node, [*sample[:-count], *cut], node.get("directions"))
 
         def pad(_: Node, x: Tensor) -> Tensor:
             return torch.cat([x, x.new_zeros(longest - len(x), *x.shape[1:])])
