@@ -68,7 +68,7 @@ def test_stochastic_rounding_keeps_steps_that_nearest_loses():
 @pytest.mark.parametrize("number", [1.0003, -2047.3, 3.3e-8, -7.7e-6, 6.1e-5, 60001.0, 0.0, 0.5])
 def test_stochastic_rounding_is_unbiased(number):
     x = torch.full((64,), number)
-    keys = torch.randint(2**32, (500,))
+    keys = torch.randint(-(2**31), 2**31, (500, 2), dtype=torch.int32)
     draws = torch.stack([round_stochastically(x, key) for key in keys]).double()
     low, high = draws.min(), draws.max()
     assert low <= x[0] <= high
@@ -78,7 +78,19 @@ def test_stochastic_rounding_is_unbiased(number):
 
 def test_stochastic_rounding_keeps_what_is_not_finite():
     x = torch.tensor([torch.inf, -torch.inf, 1e9, torch.nan])
-    torch.testing.assert_close(round_stochastically(x, torch.tensor(5)), x.half(), equal_nan=True)
+    key = torch.tensor([5, 123456789], dtype=torch.int32)
+    torch.testing.assert_close(round_stochastically(x, key), x.half(), equal_nan=True)
+
+
+def test_stochastic_rounding_picks_between_the_neighbours_of_every_half():
+    halves = torch.arange(0x7C00, dtype=torch.int16).view(torch.half).float()
+    for sign in (1, -1):
+        low, high = sign * halves[:-1], sign * halves[1:]
+        for share in (0.0, 0.25, 0.75):
+            keys = torch.randint(-(2**31), 2**31, (8, 2), dtype=torch.int32)
+            draws = torch.stack([round_stochastically(low.lerp(high, share), k) for k in keys])
+            assert ((draws == low) | (draws == high)).all()
+            assert (draws == high).float().mean() == pytest.approx(share, abs=0.01)
 
 
 @pytest.mark.parametrize(("scale", "moves"), [(1.0, False), (1024.0, True)])

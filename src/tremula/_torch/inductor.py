@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import logging
 import re
 import sys
@@ -42,6 +43,17 @@ CPU_SETTINGS = {
 }
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Compiling makes millions of objects that live on, which the collector would keep scanning."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
@@ -57,6 +69,7 @@ def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any)
         torch.no_grad(),
         torch._C._DisableAutocast(),
         warnings.catch_warnings(),
+        _rare_collections(),
     ):
         warnings.simplefilter("ignore")  # About the graph, which the user did not write.
         return compile_fx(module, list(examples), **options)

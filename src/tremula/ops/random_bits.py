@@ -13,9 +13,7 @@ from torch import Tensor
 
 Bits = TypeVar("Bits", Tensor, np.ndarray, int)
 MASK = 0xFFFFFFFF
-_HALF_MANTISSA = 2.0**-10
-_HALF_SMALLEST_NORMAL = 2.0**-14
-_HALF_LARGEST_POWER = 2.0**15
+_SMALLEST_HALF = 2.0**-24
 
 
 def mix(x: Bits) -> Bits:
@@ -38,26 +36,28 @@ def uniform(key: Tensor, shape: Sequence[int]) -> Tensor:
     return (mix((index * step + key) & MASK) >> 8).to(torch.float32) * 2.0**-24
 
 
-def _index_type(x: Tensor) -> torch.dtype:
-    return torch.int32 if x.numel() < 2**31 else torch.int64
+def rounding_keys(keys: np.ndarray) -> np.ndarray:
+    """For each key, the pair of 32-bit numbers that ``round_stochastically`` takes."""
+    return np.stack([keys, mix(keys)], axis=-1).astype(np.uint32).view(np.int32)
 
 
-def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
+def round_stochastically(x: Tensor, key: Tensor, stream: int = 0) -> Tensor:
     """float32 to float16, up or down with probabilities that make the result unbiased.
 
-    The noise is ``a + b * index`` modulo 2**32, for ``a`` and ``b`` drawn from the key. That
-    is uniform for each element and independent between steps, which is all that rounding
-    needs, and costs far less than a hash of each element.
+    The noise is ``a + b * (stream + index)`` modulo 2**32, where ``key`` holds ``a`` and ``b``.
+    That is uniform for each element and independent between steps, which is all that rounding
+    needs, and costs far less than a hash of each element. Each operator here has a quick
+    vector form on a CPU, which 64-bit products and reading a float's bits do not.
     """
     order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
-    index = torch.arange(x.numel(), device=x.device, dtype=_index_type(x))
-    index = index.view([x.shape[axis] for axis in order]).to(torch.int32)
+    first, kind = stream % 2**30, torch.int32 if x.numel() < 2**30 else torch.int64
+    index = torch.arange(first, first + x.numel(), device=x.device, dtype=kind)
+    index = index.view([x.shape[axis] for axis in order])
     index = index.permute([order.index(axis) for axis in range(x.dim())])
-    # In 32 bits, which wrap round: a CPU has no quick vector multiplication of 64.
-    start, step = (torch.stack([key, mix(key)]) - 2**31).to(torch.int32).unbind()
-    noise = ((index * step + start) >> 8 & 0xFFFFFF).to(torch.float32) * 2.0**-24
-    power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
-    spacing = power.clamp(_HALF_SMALLEST_NORMAL, _HALF_LARGEST_POWER) * _HALF_MANTISSA
-    steps = x / spacing
-    below = steps.floor()
-    return ((below + (noise < steps - below)) * spacing).to(torch.float16)
+    noise = (index * key[1] + key[0] & 0x7FFFFF00).to(torch.float32) * 2.0**-31
+    nearest = x.half().float()
+    error = x - nearest
+    # From 0.625 to 1.25 times the spacing on either side, so it rounds to the next number.
+    stride = (nearest.abs() * (1.25 * 2.0**-11)).clamp(min=_SMALLEST_HALF)
+    other = (nearest + torch.where(error < 0, -stride, stride)).half().float()
+    return torch.where(noise * (other - nearest).abs() < error.abs(), other, nearest).half()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tremula.errors import InputError
 from tremula.graph import Key
-from tremula.ops.random_bits import MASK, derive, mix
+from tremula.ops.random_bits import MASK, derive, mix, rounding_keys
 from tremula.plan import Keep
 from tremula.program import RANDOM
 from tremula.runtime.runner import rounds_and_chunks
@@ -98,10 +98,12 @@ class Streams:
             arrays[RANDOM] = np.stack(keys, axis=1)
         if CHUNK_ROUNDING in used:
             every = self._layout.lanes.width
-            arrays[CHUNK_ROUNDING] = _seeds(shared_seed, 0, counter, plan.micro_batches)[::every]
+            seeds = _seeds(shared_seed, 0, counter, plan.micro_batches)
+            arrays[CHUNK_ROUNDING] = rounding_keys(seeds[::every])
         if UPDATE_ROUNDING in used:
             every = plan.accumulation
-            arrays[UPDATE_ROUNDING] = _seeds(shared_seed, 1, counter, plan.micro_batches)[::every]
+            seeds = _seeds(shared_seed, 1, counter, plan.micro_batches)
+            arrays[UPDATE_ROUNDING] = rounding_keys(seeds[::every])
         if PROGRESS in used:
             shares = 1 / np.arange(1, self._chunks + 1, dtype=np.float32)
             arrays[PROGRESS] = np.tile(shares, self._rounds)

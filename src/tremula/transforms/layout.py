@@ -174,8 +174,8 @@ class Layout:
         self.add(STEADY, Spec((coefficients.sizes[STEADY],), torch.float32))
         self.add(PER_STEP, Spec((coefficients.sizes[PER_STEP],), torch.float32), Life.UPDATE)
         self.add(PROGRESS, Spec((), torch.float32), Life.CHUNK)
-        self.add(CHUNK_ROUNDING, Spec((), torch.int64), Life.CHUNK)
-        self.add(UPDATE_ROUNDING, Spec((), torch.int64), Life.UPDATE)
+        self.add(CHUNK_ROUNDING, Spec((2,), torch.int32), Life.CHUNK)
+        self.add(UPDATE_ROUNDING, Spec((2,), torch.int32), Life.UPDATE)
         if optimizer.automatic_loss_scaling:
             self.add(DYNAMIC_SCALE, Spec((2,), torch.float32))
         members = {name: i for i, group in enumerate(optimizer.groups) for name in group.weights}

@@ -66,8 +66,7 @@ class Builder:
         # Processes that each round a shard must not share their noise.
         own = plan.process_index if x.shape != self.layout.whole[_weight_of(key)].shape else None
         stream = zlib.crc32(repr((key.kind, key.name, own)).encode())
-        seed = random_bits.derive(self.load(self._rounding), stream)
-        return random_bits.round_stochastically(x, seed)
+        return random_bits.round_stochastically(x, self.load(self._rounding), stream)
 
     def store_rounded(self, key: Key, x: Tensor) -> None:
         self.store(key, self.rounded(key, x))
