@@ -225,7 +225,6 @@ def test_bad_models(contents, message, tmp_path):
     ("anchor", "loss", "message"),
     [
         ("Tanh:O", None, "closest names are .'Tanh:0'"),
-        ("Gradient___Tanh:0/2", "Tanh:0", "does not lead to the loss"),
         ("Accl___w0", None, "not in Ir Tensors"),
         ("x", "Tanh:0", "must be a scalar"),
         ("x", "nothing", "Could not find loss tensor 'nothing'"),
@@ -302,3 +301,11 @@ def test_a_tensor_that_a_node_passes_through_has_its_own_gradient():
     expected = {"Gradient___x": [4], f"Gradient___{same}": [3]}
     session = training(net, anchors=list(expected), model=builder.getModelProto())
     assert_close(step(session, np.float32([1])), expected)
+
+
+def test_a_detached_tensor_has_no_gradient_to_anchor():
+    builder = popart.Builder()
+    net = network()
+    net.loss = builder.aiGraphcore.detach([builder.addInputTensor("FLOAT", [1], "x")])
+    with pytest.raises(popart.popart_exception, match="`x' does not lead to the loss"):
+        training(net, anchors=["Gradient___x"], model=builder.getModelProto())

@@ -1,7 +1,7 @@
 """What each anchor names, and how its values are thinned to its return type."""
 
 import difflib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from popart._data_flow import AnchorReturnType, DataFlow
 from popart._enums import AnchorReturnTypeId as Returns
 from popart._errors import popart_exception
 from popart._session.model import Model
+from tremula.onnx import Graph
 from tremula.plan import Keep, Output
 
 _KEEP = {Returns.Final: Keep.FINAL, Returns.Sum: Keep.SUM}
@@ -102,20 +103,27 @@ def accumulated(gradients: Tensor, running_mean: bool) -> Tensor:
 def resolve(flow: DataFlow, model: Model, accumulation: int) -> list[Anchor]:
     if not model.training and not flow.nAnchors():
         raise popart_exception("User must specify an anchor tensor when doing inference.")
-    differentiated = model.sources([model.loss]) if model.loss is not None else set()
     anchors = []
     for name in flow.anchors():
         meaning = next(_meanings(name, model, accumulation), None)
         if meaning is None:
             raise unknown(name, model)
-        kind, subject = meaning
-        if kind in ("gradient", "accumulated") and subject not in differentiated:
-            raise popart_exception(
-                f"Anchor tensor `{name}' not in Ir Tensors. `{subject}' does not lead to the "
-                "loss, so it has no gradient."
-            )
-        anchors.append(Anchor(name, flow.art(name), kind, subject))
+        anchors.append(Anchor(name, flow.art(name), *meaning))
     return anchors
+
+
+def check_gradients(gradients: Iterable[Anchor], graph: Graph, loss: str) -> None:
+    """Refuse those that the backward pass does not reach."""
+    reached = {graph.named[loss]}
+    for step in reversed(graph.steps):
+        if step.node.op_type != "Detach" and reached.intersection(step.outputs):
+            reached.update(x for x in step.operands() if x.dtype.is_floating_point)
+    for anchor in gradients:
+        if graph.named[anchor.subject] not in reached:
+            raise popart_exception(
+                f"Anchor tensor `{anchor.name}' not in Ir Tensors. `{anchor.subject}' does not "
+                "lead to the loss by way of floating-point tensors, so it has no gradient."
+            )
 
 
 def _meanings(name: str, model: Model, accumulation: int) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,6 @@ an exported executable also has a digest of the graph and of its batching.
 import hashlib
 import json
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,17 +27,7 @@ _KEY, _VERSION = "tremula.checkpoint", 1
 
 def read(source: bytes | PathLike) -> StoredModel:
     """A model, which is refused if a later release wrote its record."""
-    try:
-        stored = StoredModel.read(source)
-    except popart_exception as error:
-        if "external data" in str(error):
-            raise
-        shown = "<bytes>" if isinstance(source, bytes) else os.fspath(source)
-        raise popart_exception(
-            f"Failed to load a ModelProto from the string '{shown}'.\n{error}\nCheck that it is "
-            "either a valid path to an existing onnx model file, or is a valid onnx ModelProto "
-            "string."
-        ) from error
+    stored = StoredModel.read(source)
     record_of(stored.model)
     return stored
 

@@ -86,6 +86,8 @@ class Core:
                 "All operations in the main graph were pruned, nothing to compute"
             )
         infos = {a: info_of(a.name, graph.named[a.subject]) for a in (*values, *gradients)}
+        if gradients and model.loss is not None:
+            anchors.check_gradients(gradients, graph, model.loss)
         self._place(graph, watched)
         program = model.capture(graph, watched)
         engine_plan = plan.make_plan(options, batches, program.state)
@@ -100,7 +102,7 @@ class Core:
                     "found."
                 )
             engine_plan = replace(engine_plan, optimizer=self._binding.plan)
-        used = model.sources([*outputs, *filter(None, [model.loss])], effects=True)
+        used = model.sources([*outputs, *filter(None, [model.loss])])
         self._weights = HostWeights(model, graph.state, used, self._binding)
         infos |= {anchor: self._state_info(anchor) for anchor in wanted if anchor not in infos}
         self._runner = Runner(

@@ -86,14 +86,14 @@ class Model:
         if loss is not None and loss not in self.tensors:
             raise popart_exception(f"Could not find loss tensor '{loss}' in main graph tensors")
 
-    def sources(self, names: Collection[str], effects: bool = False) -> set[str]:
-        """``names``, and the tensors that they are computed from."""
-        nodes = importer.needed(self._order, names, self._dialect.effects if effects else ())
+    def sources(self, names: Collection[str]) -> set[str]:
+        """``names``, and the tensors that they or the operators with effects are computed from."""
+        nodes = importer.needed(self._order, names, self._dialect.effects)
         return {*names, *(name for node in nodes for name in importer.reads(node))}
 
     def lower(self, outputs: Sequence[str], gradients: Sequence[str] = ()) -> importer.Graph:
         keep = [*gradients, *filter(None, [self.loss])]
-        used = self.sources([*outputs, *keep], effects=True)
+        used = self.sources([*outputs, *keep])
         inputs = {name: self._input(name) for name in self.inputs if name in used}
         proto, state = self._as_one_replica_sees_it(inputs), self._changeable() & used
         while True:
@@ -114,14 +114,12 @@ class Model:
                 if not needed or not needed <= state - self.groups.keys():
                     raise
                 state -= needed
+        if self.loss is not None and info_of(self.loss, graph.named[self.loss]).nelms() != 1:
+            raise popart_exception(f"Loss tensor, '{self.loss}', must be a scalar tensor")
         whole = {n: importer.from_proto(self.initializers[n]) for n in self.groups if n in state}
         return replace(graph, state={**graph.state, **whole})
 
     def capture(self, graph: importer.Graph, gradients: Sequence[str]) -> Program:
-        if self.loss is not None:
-            loss = graph.named[self.loss]
-            if not isinstance(loss, importer.Value) or loss.tensor.numel() != 1:
-                raise popart_exception(f"Loss tensor, '{self.loss}', must be a scalar tensor")
         given = [n for n in (*gradients, self.loss or "") if n in graph.inputs or n in graph.state]
         # A node may return its operand itself, whose gradient has other readers' terms too.
         taps: dict[str, Callable[[Tensor], Tensor]] = {

@@ -63,6 +63,7 @@ _ROWS = (
     ),
     *(SessionOption(name, Effect.HINT, "", int, n) for name, n in _ENUMERATED_HINTS.items()),
     *_hints(bool, "enableStableNorm enableNonStableSoftmax", "The stable form is always used."),
+    *_hints(dict, "engineOptions", "Only the autoReport keys have an effect."),
     *_hints(str, "partialsTypeMatMuls", "Products are always summed in float32."),
     *_hints(str, "saveInitializersToFile", "No file is written: there is no 2 GB limit to avoid."),
     *_hints(bool, "instrumentWithHardwareCycleCounter", "There are no IPU cycles to count."),
@@ -106,9 +107,7 @@ _ROWS = (
         list,
         "accumulateOuterFragmentSettings.excludedVirtualGraphs dotChecks hardwareInstrumentations",
     ),
-    *_hints(
-        dict, "convolutionOptions engineOptions gclOptions lstmOptions matmulOptions reportOptions"
-    ),
+    *_hints(dict, "convolutionOptions gclOptions lstmOptions matmulOptions reportOptions"),
 )
 
 SESSION_OPTIONS: dict[str, SessionOption] = {row.name: row for row in _ROWS}
