@@ -263,6 +263,16 @@ case(
     x=IMAGE,
     i=ints(0),
 )
+for mode in ("avg", "max"):
+    case(
+        f"roi-align-adaptive-{mode}",
+        10,
+        f'y = RoiAlign<output_height=2, output_width=1, mode="{mode}">(x, r, i)',
+        {"r": floats([0.5, 1, 4, 3.5], [-2, -3, 1, 7], [1, 0, 4.5, 2.5])},
+        differentiable=mode == "avg",
+        x=normal(2, 2, 5, 6),
+        i=ints(1, 0, 0),
+    )
 case(
     "max-roi-pool",
     9,

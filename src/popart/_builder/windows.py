@@ -54,7 +54,8 @@ def _check_fit(sizes: Sequence[int], kernel: Sequence[int], values: Mapping[str,
     counts = (sizes + pads - spans) // np.maximum(values.get("strides") or 1, 1) + 1
     if counts.min() < 0:
         raise popart_exception(
-            f"Window parameter values combine to give invalid spatial output shape: {spelled(counts)}"
+            "Window parameter values combine to give invalid spatial output shape: "
+            + spelled(counts)
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,12 +58,17 @@ def deformable_convolution(
     return result if bias is None else result + along(bias, 1, 4)
 
 
-def _region_weights(starts: Tensor, lengths: Tensor, bins: int, samples: int, size: int) -> Tensor:
-    """Bilinear weights along one axis, as ``[region, bin, sample, pixel]``."""
+def _region_taps(
+    starts: Tensor, lengths: Tensor, bins: int, samples: int, size: int
+) -> tuple[Tensor, Tensor]:
+    """Along one axis, each sample's two pixels and their weights, as ``[region, bin, tap]``."""
     fractions = (torch.arange(bins * samples) + 0.5).reshape(bins, samples) / (bins * samples)
-    positions = (starts[:, None, None] + lengths[:, None, None] * fractions)[..., None]
-    weights = (1 - (positions.clamp(0, size - 1) - torch.arange(size)).abs()).clamp(min=0)
-    return weights * ((positions >= -1) & (positions <= size))
+    positions = starts[:, None, None] + lengths[:, None, None] * fractions
+    inside = (positions >= -1) & (positions <= size)
+    positions = torch.where(inside, positions, 0).clamp(0, size - 1)
+    below, part = positions.long(), positions.frac()
+    pixels = torch.cat([below, (below + 1).clamp(max=size - 1)], 2)
+    return pixels, torch.cat([(1 - part) * inside, part], 2)
 
 
 def _region_boxes(node: Node, regions: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,29 +90,31 @@ def roi_align(lowering: Lowering, node: Node, x: Value, regions: Value, batches:
         lengths = _region_boxes(node, regions.tensor)[1]
         counts = (lengths / torch.tensor(bins)).ceil().clamp(min=1).long().tolist()
 
+    groups: dict[tuple[int, ...], list[int]] = {}  # Regions with as many samples pool together.
+    for index, samples in enumerate(counts):
+        groups.setdefault(tuple(samples), []).append(index)
+    order = np.argsort([index for members in groups.values() for index in members])
+
     def pool(node: Node, x: Tensor, regions: Tensor, batches: Tensor) -> Tensor:
-        starts, lengths = _region_boxes(node, regions)
-        batches = node.guarded(batches.long(), 0)
-        results = [x.new_zeros(0, x.shape[1], *bins)]
-        for index, samples in enumerate(counts):
-            one = slice(index, index + 1)
-            rows, columns = (
-                _region_weights(
-                    starts[one, axis], lengths[one, axis], bins[axis], samples[axis], size
-                )[0].to(x.dtype)
-                for axis, size in enumerate(x.shape[2:])
+        _, channels, height, width = x.shape
+        table, results = x.movedim(1, 3).reshape(-1, channels), [x.new_zeros(0, *bins, channels)]
+        for samples, members in groups.items():
+            chosen = torch.tensor(members)
+            starts, lengths = _region_boxes(node, regions.index_select(0, chosen))
+            (rows, above), (columns, beside) = (
+                _region_taps(starts[:, axis], lengths[:, axis], bins[axis], samples[axis], size)
+                for axis, size in enumerate((height, width))
             )
-            image = x.index_select(0, batches[one])
-            if largest:  # ONNX takes the largest of the weighted corners, not of their sums.
-                (rows, above), (columns, beside) = (
-                    item.topk(min(2, item.shape[-1])) for item in (rows, columns)
-                )
-                corners = image[:, :, above.flatten(1)][..., beside.flatten(1)]
-                weights = rows.flatten(1)[..., None, None] * columns.flatten(1)
-                results.append((corners * weights).amax((3, 5)))
-            else:
-                results.append(rows.mean(1) @ image @ columns.mean(1).t())
-        return torch.cat(results)
+            images = node.guarded(batches.long(), 0).index_select(0, chosen)[:, None, None]
+            pixels = ((images * height + rows) * width)[..., None, None] + columns[:, None, None]
+            weights = (above[..., None, None] * beside[:, None, None]).to(x.dtype)
+            terms = F.embedding(pixels, table) * weights[..., None]
+            # ONNX takes the largest of the weighted corners, not of their sums.
+            results.append(
+                terms.amax((2, 4)) if largest else terms.sum((2, 4)) / math.prod(samples)
+            )
+        pooled = torch.cat(results)
+        return (pooled[torch.tensor(order)] if len(groups) > 1 else pooled).movedim(3, 1)
 
     return lowering.emit(pool, node, x, regions, batches)
 
