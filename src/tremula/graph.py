@@ -135,7 +135,8 @@ class Graph:
         """Interpret the graph. ``load`` supplies every input, constants too."""
         values = {node: load(key) for key, node in self.inputs.items()}
         for node in self.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            operands: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            args, kwargs = operands
             if node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             else:

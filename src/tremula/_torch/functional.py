@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ def decomposition(op: Any) -> Callable[..., Any]:
     """PyTorch's definition of ``op`` in terms of simpler operators."""
     from torch._decomp import decomposition_table
 
-    return decomposition_table[op]  # type: ignore[index]
+    return decomposition_table[op]
 
 
 def ctc_kernels(
@@ -116,8 +116,9 @@ def custom_backward(grad_fn: Any, gradients: Mapping[int, Tensor]) -> list[Tenso
         gradients[index] if index in gradients else torch.zeros(output.shape, dtype=output.dtype)
         for index, output in enumerate(grad_fn._input_metadata)
     ]
+    needed: Sequence[bool]
     if isinstance(grad_fn, BackwardCFunction):
-        results, needed = grad_fn.apply(*filled), grad_fn.needs_input_grad  # type: ignore[attr-defined]
+        results, needed = grad_fn.apply(*filled), grad_fn.needs_input_grad
     else:
         results, needed = grad_fn(*filled), [node is not None for node, _ in grad_fn.next_functions]
     results = results if isinstance(results, tuple | list) else (results,)

@@ -42,13 +42,14 @@ def state_tables(layer: nn.Module) -> dict[str, dict[str, Any]]:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make a tensor subclass's instance pass ``isinstance(tensor, nn.Parameter)``."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 @contextlib.contextmanager
 def without_compilers() -> Iterator[None]:
     """Scripted and compiled code runs operator by operator, with autograd watching."""
-    for function in torch.jit._state._python_cu.get_functions():
+    scripted: Any = torch.jit._state._python_cu
+    for function in scripted.get_functions():
         with contextlib.suppress(RuntimeError):  # It has no optimised plan to forget.
             function._debug_flush_compilation_cache()
     with torch.jit.optimized_execution(False), torch.compiler.set_stance("force_eager"):

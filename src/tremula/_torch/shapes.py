@@ -73,7 +73,7 @@ def _numbers_matter(op: Any) -> bool | None:
     return torch.Tag.pointwise not in op.tags or op.overloadpacket is aten.pow
 
 
-def _signature(item: Any, by_value: bool) -> Hashable:
+def _signature(item: Any, by_value: bool) -> object:
     if isinstance(item, FakeTensor):
         if item.layout != torch.strided:
             return object()

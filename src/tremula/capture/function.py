@@ -111,8 +111,8 @@ class _Undispatched(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if function is Tensor.register_hook and is_fake(args[0]):
-            handle = function(*args, **(kwargs or {}))
-            self._hooks.add(args[0], *args[1:], **(kwargs or {}), handle=handle)
+            tensor, hook = args
+            self._hooks.add(tensor, hook, handle := tensor.register_hook(hook))
             return handle
         if function in (Tensor.numpy, Tensor.__array__):
             if not self._recorder.known.holds(args[0]):

@@ -146,7 +146,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.full: _full,
     F.one_hot: _one_hot,
     MASK_IS_LEFT_ALIGNED: lambda *_: False,
-    Tensor.ipu: lambda function, tensor, *args, **kwargs: tensor,
+    **dict.fromkeys(_named("ipu"), lambda function, tensor, *args, **kwargs: tensor),
 }
 
 

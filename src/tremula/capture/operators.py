@@ -63,7 +63,8 @@ def _unify(
     ),
 ) -> Any:
     """Give the tensors of each kind one type."""
-    tensors, chosen = list(tensors_in(arguments)), {}
+    tensors = list(tensors_in(arguments))
+    chosen: dict[int, torch.dtype] = {}
     for kind in kinds:
         if members := list(filter(kind, tensors)):
             dtype = choose(members)

@@ -105,7 +105,7 @@ class Recorder(Tracer):
                 result = op(*args, **kwargs)
             return map_tensors(lambda tensor: self.record(aten.clone.default, tensor), result)
         if op is aten.index.Tensor and self.known.holds(list(filter(_is_mask, args[1]))):
-            indices = []
+            indices: list[Tensor | None] = []
             for index in args[1]:
                 with real_tensors():
                     indices += self.known.value(index).nonzero().T if _is_mask(index) else [index]
@@ -134,7 +134,10 @@ class Recorder(Tracer):
     def _with_autograd(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten.detach.default:
             # Autograd also calls this to save a tensor. Whether it detaches shows at its uses.
-            return self.record(aten.alias.default, args[0])
+            # A real alias would refer back to a saved result, in a cycle that is never freed.
+            result = self.record(op, args[0])
+            self.node(result).target = aten.alias.default
+            return result
         for tensor in tensors_in((args, kwargs)) if torch.is_grad_enabled() else ():
             if self._is_unresolved(tensor):
                 with torch.overrides.enable_reentrant_dispatch():

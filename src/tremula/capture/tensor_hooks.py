@@ -30,7 +30,7 @@ class TensorHooks:
         """Each rule goes in straight after its tensor, so the last to go in runs last."""
         hooks, self._hooks = self._hooks, []
         for tensor, node, hook, handle in hooks:
-            table = handle and handle.hooks_dict_ref()
+            table = handle.hooks_dict_ref() if handle else None
             if node.users and (handle is None or table is None or handle.id in table):
                 self._record(tensor, node, hook)
 

@@ -204,6 +204,6 @@ def _differentiate(
 
 def _with_strides_of(model: Tensor, x: Tensor) -> Tensor:
     """``x``, dense, and with its axes in the order in memory that ``model`` has."""
-    order = sorted(range(model.dim()), key=lambda axis: -(model.stride(axis) or 2**62))
+    order = sorted(range(model.dim()), key=lambda axis: -(model.stride()[axis] or 2**62))
     dense = x.permute(order).contiguous()
     return dense.permute([order.index(axis) for axis in range(model.dim())])

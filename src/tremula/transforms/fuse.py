@@ -8,7 +8,6 @@ averages and counters are brought up to date afterwards, in micro-batch order.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class Fusion:
 
 def _product(node: fx.Node, slope: Callable[[Any], Any]) -> float | None:
     x, factor = node.args[:2]
-    if not isinstance(factor, Real) or node.kwargs:
+    if not isinstance(factor, int | float) or node.kwargs:
         return None
     return slope(x) * (factor if node.target in (aten.mul.Tensor, aten.mul.Scalar) else 1 / factor)
 
@@ -48,7 +47,7 @@ _AFFINE: dict[Any, _Slope] = {
     aten.div: _product,
     aten.lerp: lambda n, slope: (
         slope(n.args[0]) * (1 - n.args[2]) + slope(n.args[1]) * n.args[2]
-        if isinstance(n.args[2], Real)
+        if isinstance(n.args[2], int | float)
         else None
     ),
     **dict.fromkeys((aten.clone, aten.detach, aten.alias), lambda n, slope: slope(n.args[0])),

@@ -23,7 +23,7 @@ def _is_zero(operand: Any) -> bool:
         return operand == 0
     family = getattr(operand.target, "overloadpacket", None)
     if family in (aten.full, aten.scalar_tensor):
-        return operand.args[-1] == 0
+        return _is_zero(operand.args[-1])
     return family in (aten.zeros, aten.zeros_like)
 
 

@@ -132,10 +132,10 @@ def _attention(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value]:
 
         operands.append(lowering.lanes.map(widen, a["attn_mask"]))
 
-    def attend(query: Tensor, key: Tensor, *rest: Tensor) -> Tensor:
+    def attend(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
         options = {"scale": a["scale"], "enable_gqa": query.shape[1] != key.shape[1]}
         return F.scaled_dot_product_attention(
-            query, key, *rest, is_causal=a["is_causal"], **options
+            query, key, values, mask, is_causal=a["is_causal"], **options
         )
 
     return (_joined(lowering.lanes, attend, *operands),)
