@@ -169,6 +169,7 @@ def test_ipu_is_a_device():
     [
         (lambda h, f: h @ f, torch.float32),
         (lambda h, f: torch.tensordot(h, f, 1), torch.float32),
+        (lambda h, f: torch.cartesian_prod(h[0], f[0]), torch.float32),
         (lambda h, f: torch.cdist(h, f), torch.float32),
         (lambda h, f: h.lerp(f, 0.5), torch.float32),
         (lambda h, f: F.mse_loss(h, f), torch.float32),

@@ -113,6 +113,15 @@ def test_a_weights_rule_sees_each_micro_batch(rule):
     assert_trains_like_eager(model, MICRO_BATCHES)
 
 
+@any_fusion
+def test_derivatives_that_write_in_place_survive_recomputation(fusion):
+    def function(layer, x, i):
+        spectrum = torch.fft.rfft(layer(x)).abs()
+        return poptorch.recomputationCheckpoint(spectrum).sin()
+
+    assert_trains_like_eager(Model(function, nn.BatchNorm1d(4)), fusion)
+
+
 def twins(make):
     for _ in range(2):
         torch.manual_seed(0)

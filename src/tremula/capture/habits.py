@@ -37,7 +37,7 @@ _LOSSES = _named(
 # These compare their operands' types before the recorder could cast them.
 _PROMOTING = _named(
     "scaled_dot_product_attention multi_head_attention_forward tensordot inner isclose cdist "
-    "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
+    "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell meshgrid cartesian_prod"
 )
 _FOLLOWING_INPUT = _named(
     "linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
