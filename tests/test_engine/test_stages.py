@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import poptorch
-from tests.test_engine.steps import built
 from tests.test_engine.models import Staged
 from tests.test_engine.oracle import Run
+from tests.test_engine.steps import built
 from tremula.plan import Tuning
 from tremula.runtime import schedule
 

@@ -180,6 +180,6 @@ def compile_source(source: str) -> Path:
 
     class Library(codecache.CppCodeCache):
         cpp_compile_command_flags = codecache.CppPythonBindingsCodeCache.cpp_compile_command_flags
-        _get_uncompiled_header = staticmethod(codecache._get_cpp_prefix_header)  # type: ignore[assignment]
+        _get_uncompiled_header = staticmethod(codecache._get_cpp_prefix_header)
 
     return Path(Library.load(source, needs_vec_isa=True)._name)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import in_place_variant
-from tremula.backends.module import Kernel, base_of, let_views_copy, to_fx, to_module
+from tremula.backends.module import Kernel, base_of, let_views_copy, to_fx, to_kernel
 from tremula.graph import Spec, value
 from tremula.transforms.routine import Routine
 
@@ -15,8 +15,7 @@ def build(routine: Routine) -> Kernel:
     graph = to_fx(routine)
     _reuse_memory(graph)
     let_views_copy(graph)
-    forward = to_module(graph).forward
-    return lambda arguments: forward(*arguments)
+    return to_kernel(graph)
 
 
 def _reuse_memory(graph: fx.Graph) -> None:

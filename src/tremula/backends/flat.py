@@ -38,7 +38,7 @@ def is_small(graph: fx.Graph) -> bool:
     """Whether flattening would pay, and is likely to work."""
     for node in graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default):
-            left, right = map(value, node.args[-2:])  # type: ignore[arg-type]
+            left, right = map(value, node.args[-2:])
             if not 0 < left.numel() * right.shape[-1] <= _MOST_MULTIPLICATIONS:
                 return False
             if left.dtype != torch.float32 or left.shape[-1] > _LONGEST_SUM:

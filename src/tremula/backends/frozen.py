@@ -1,13 +1,13 @@
 """Moves the work that depends only on unchanging weights out of a routine."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
-from tremula.backends.module import to_module
+from tremula.backends.module import Kernel, to_kernel
 from tremula.graph import Spec, ancestors, descendants, is_view, value
 
 
@@ -30,10 +30,10 @@ class Prelude:
     positions: tuple[int, ...]
     """Of the routine's arguments that it reads."""
     specs: tuple[Spec, ...]
-    _function: Callable[..., Sequence[Tensor]]
+    _function: Kernel
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        pairs = zip(self._function(*arguments), self.specs, strict=True)
+        pairs = zip(self._function(arguments), self.specs, strict=True)
         return [x if x.is_mkldnn or Spec.of(x) == s else s.empty().copy_(x) for x, s in pairs]
 
 
@@ -43,7 +43,8 @@ def hoist(graph: fx.Graph, arguments: Collection[fx.Node]) -> Prelude:
     read = {x for node in graph.nodes if node not in frozen for x in node.all_input_nodes}
     owners = ancestors(read & frozen, is_view)
     hoisted = [n for n in graph.nodes if n in owners and n.op != "placeholder" and not is_view(n)]
-    needed, prelude, copies = ancestors(hoisted), fx.Graph(), {}
+    needed, prelude = ancestors(hoisted), fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         if node in needed:
             copies[node] = prelude.node_copy(node, copies.__getitem__)
@@ -60,5 +61,5 @@ def hoist(graph: fx.Graph, arguments: Collection[fx.Node]) -> Prelude:
     return Prelude(
         tuple(position for position, node in enumerate(placeholders) if node in needed),
         tuple(Spec.of(torch.empty_like(value(node))) for node in hoisted),
-        to_module(prelude).forward,
+        to_kernel(prelude),
     )

@@ -77,5 +77,13 @@ def replace_node(old: fx.Node, new: fx.Node) -> None:
         unused += (x for x in operands if not x.users and x.op != "placeholder")
 
 
+def to_kernel(graph: fx.Graph) -> Kernel:
+    """Not through a GraphModule, whose source FX would keep for as long as the process lives."""
+    code = graph.python_code("self")
+    exec(compile(code.src, "<routine>", "exec"), code.globals)
+    forward = code.globals["forward"]
+    return lambda arguments: forward(None, *arguments)
+
+
 def to_module(graph: fx.Graph) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), graph)

@@ -122,7 +122,7 @@ class NativeLoop:
         for index, ((kernel, repeats, _), arguments) in enumerate(
             zip(phases, operands, strict=True)
         ):
-            table = []
+            table: list[int] = []
             for x in arguments:
                 if isinstance(x, Row):
                     table += (len(own) + x.index, x.spec.nbytes if x.spec else -1)

@@ -99,10 +99,10 @@ def _pack(graph: fx.Graph, node: fx.Node, a: dict[str, Any], frozen: set[fx.Node
         shape = list(value(x).shape)
         weight = add_node(graph, onednn.PACK_CONVOLUTION, weight, *geometry, shape, like=weight)
         if other is None:
-            operands = (x, weight, bias, *geometry, "relu" if relu else "none", [], "")
+            operands: tuple = (x, weight, bias, *geometry, "relu" if relu else "none", [], "")
         else:
             other = add_node(graph, aten.reshape.default, other, list(value(node).shape))
-            after = ("add", None, "relu" if relu else None, [], None)
+            after: tuple = ("add", None, "relu" if relu else None, [], None)
             operands = (x, other, weight, bias, *geometry, *after)
         op = onednn.CONVOLUTION if other is None else onednn.CONVOLUTION_AND_SUM
         result = add_node(graph, op, *operands, like=node)

@@ -50,5 +50,5 @@ def use_onednn(graph: fx.Graph, frozen: set[fx.Node]) -> None:
                 weight = add_node(graph, aten.contiguous.default, weight)
                 if pack:
                     weight = add_node(graph, onednn.PACK_LINEAR, weight, len(left), like=weight)
-                operands = (node.args[0], weight, None, "none", [], "")
+                operands: tuple = (node.args[0], weight, None, "none", [], "")
                 replace_node(node, add_node(graph, onednn.LINEAR, *operands, like=node))

@@ -65,7 +65,7 @@ class Kernels:
         self._saving = sum(_saving(routine) * count for routine, count in runs.items())
         self._unpaid = sum(map(_compile_cost, runs))
         self._compilations: list[inductor.Compilation] | None = None
-        self.compiled = False
+        self._called = self.compiled = False
         self.compile_seconds = 0.0
 
     def __getitem__(self, routine: Routine) -> Kernel:
@@ -77,7 +77,7 @@ class Kernels:
         """Compile once running directly has lost as much time as compiling will take."""
         if not self._may_compile:
             return
-        first = self._compilations is None
+        first, self._called = not self._called, True
         self._unpaid -= self._saving
         if self._forced or self._unpaid <= 0 or (first and self._is_cached()):
             self.compile()
@@ -120,4 +120,8 @@ class Kernels:
         return self._compilations
 
     def _is_cached(self) -> bool:
-        return self._agreement.all(all(compilation.is_cached() for compilation in self._all()))
+        try:
+            cached = all(compilation.is_cached() for compilation in self._all())
+        except Exception:  # Compiling meets the same error, and reports it.
+            cached = False
+        return self._agreement.all(cached)

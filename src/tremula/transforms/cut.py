@@ -31,7 +31,7 @@ class Segment:
 def _inherited_blocks(program: Program) -> dict[fx.Node, Block]:
     """Every node's block. Those outside any block join the one before them."""
     current = program.blocks[0] if program.blocks else Block(0, 0)
-    blocks = {}
+    blocks: dict[fx.Node, Block] = {}
     for node in program.graph.nodes:
         if node.target is operator.getitem:
             blocks[node] = blocks[node.all_input_nodes[0]]
