@@ -246,6 +246,20 @@ case(
     enable_index_broadcast=0,
 )
 case(
+    "scatterreduce",
+    [normal(3, 16, 7), indices(1, 0, 1), normal(2, 17, 7)],
+    lambda x, rows, initial: initial.index_add(0, rows, F.pad(x, (0, 0, 0, 1))),
+    "-into-longer-rows",
+    axis_size=2,
+    axis=0,
+)
+case(
+    lambda b, x: b.customOp("LeakyRelu", 1, "custom.ops", x, {"alpha": 0.3}),
+    [MATRIX],
+    lambda x: torch.maximum(x, 0.3 * x),
+    "tutorial",
+)
+case(
     "groupedgather",
     [CUBE, indices([0, 2], [1, 1])],
     lambda x, picks: torch.stack([part[:, pick] for part, pick in zip(x, picks, strict=True)]),

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popart._dialect.names import TUTORIAL
 from popart._dialect.table import row
 from tremula.onnx import Node
 from tremula.onnx._operators.common import as_type, restored, signed
@@ -103,3 +104,8 @@ def normalize_image(node: Node, image: Tensor, offsets: Tensor, scales: Tensor) 
     dtype = torch.float16 if image.dtype == torch.uint8 else image.dtype
     result = (image.to(dtype) * node.get("scale", 1.0) - offsets) * scales
     return F.pad(as_type(result, dtype), (0, 1))
+
+
+@row("LeakyRelu", domain=TUTORIAL)
+def leaky_relu(node: Node, x: Tensor) -> Tensor:
+    return F.leaky_relu(x, node.get("alpha", 0.01))

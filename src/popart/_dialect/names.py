@@ -3,6 +3,8 @@
 from typing import Literal
 
 GRAPHCORE = "ai.graphcore"
+TUTORIAL = "custom.ops"
+"""The domain of the C++ operator that the SDK's tutorial builds."""
 
 # Attributes of nodes.
 VIRTUAL_GRAPH = "__ipu_number"

@@ -86,6 +86,9 @@ def scatter_reduce(
         base = values.new_full(shape, int(reduction == "prod"))
     else:
         base = signed(initial)
+        if base.shape[1:] != positions.shape[1:] and axis == 0:
+            # PyTorch's CPU kernel for a broadcast index misplaces rows that are not as long.
+            positions = positions.contiguous()
     if reduction is None:
         return restored(base.scatter(axis, positions, values), data)
     if reduction == "sum":
