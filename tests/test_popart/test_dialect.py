@@ -580,3 +580,12 @@ def test_collectives_combine_replicas_and_a_broadcast_input(operator, reduce):
     expected = reduce(MATRIX + normal(4), axis=0)
     np.testing.assert_allclose(wholes, [expected] * 3, rtol=1e-5)
     np.testing.assert_allclose(parts.ravel(), np.pad(expected, (0, 2)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ctcloss", "detach"])
+def test_gradients_of_inputs_that_no_weight_precedes(name):
+    builder, feeds, names, (output,) = CASES[name].build()
+    tensors, (result,) = CASES[name].expected()
+    result.sum().backward()
+    loss = builder.aiGraphcore.identityloss([output], ReductionType.Sum)
+    assert_close(run(builder, feeds, [GRADIENT + names[0]], loss)[0][0], tensors[0].grad)
