@@ -68,11 +68,14 @@ class Recorder(Tracer):
 
     def parameter(self, key: Key, spec: Spec) -> Tensor:
         """An input that gradients flow to."""
-        tensor = self.input(key, spec).requires_grad_()
-        self._parameters.add(id(tensor))
-        self._owners[storage_id(tensor)] = tensor
-        self._carrying.add(storage_id(tensor))
+        tensor = self.input(key, spec)
+        self._track_gradient(tensor)
         return tensor
+
+    def _track_gradient(self, leaf: Tensor) -> None:
+        self._parameters.add(id(leaf.requires_grad_()))
+        self._owners.setdefault(storage_id(leaf), leaf)
+        self._carrying.add(storage_id(leaf))
 
     def constant(self, tensor: Tensor) -> Tensor:
         fake = super().constant(tensor)
@@ -250,6 +253,8 @@ class Recorder(Tracer):
 
     def watch(self, tensor: Tensor) -> Tensor:
         self.resolve(tensor)
+        if tensor.is_floating_point() and not tensor.requires_grad:  # No weight precedes it.
+            self._track_gradient(tensor)
         number = len(self.watched)
         self.intercept([tensor], lambda: [self._record_directly(primitives.watch, tensor, number)])
         stand_in = torch.zeros_like(tensor)
