@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -102,3 +103,5 @@ def test_the_documented_figure_is_true():
     if onnx.__version__.startswith(COUNTED_WITH):
         page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
         assert f"{passing:,} of the {total:,}" in page
+        for text, count in Counter(filter(None, map(reason, cases()))).items():
+            assert f"| {count} | {text[0].upper()}{text[1:]} |" in page
