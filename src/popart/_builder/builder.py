@@ -112,7 +112,7 @@ class Builder(Annotations):
                 "addInputTensor(): incompatible function arguments. Give a TensorInfo, or a type "
                 "and a shape; then, optionally, InputSettings and a name."
             )
-        info, settings, context = (*values, "")[:3]
+        info, settings, context = values[0], values[1], (*values, "")[2]
         name = self._graph.fresh(debug_name(context) or "input")
         self._graph.add_input(name, ONNX_TYPES[info.dataType()], info.shape())
         metadata.record_input(

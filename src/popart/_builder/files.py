@@ -100,7 +100,7 @@ class StoredModel:
         for tensor in model.graph.initializer:
             if place := places.get(tensor.name):
                 for name in _DATA_FIELDS:
-                    tensor.ClearField(name)  # type: ignore[arg-type]
+                    tensor.ClearField(name)
                 tensor.data_location = onnx.TensorProto.EXTERNAL
                 location = place.file.relative_to(folder) if folder else place.file
                 entries = {"location": location, "offset": place.offset, "length": place.length}

@@ -46,6 +46,9 @@ def initializer_of(name: str, array: np.ndarray) -> onnx.TensorProto:
 
 
 class Graph:
+    count: int
+    """The graphs made so far under this root."""
+
     def __init__(self, stored: StoredModel | None = None, parent: Graph | None = None) -> None:
         if stored is None:
             stored = StoredModel(onnx.ModelProto(ir_version=_LOWEST_IR_VERSION))
@@ -54,7 +57,6 @@ class Graph:
         self.parent = parent
         self.root: Graph = parent.root if parent else self
         self.count = 1
-        """The graphs made so far under this root."""
         self.scopes: list[str] = []
         self.attributes: dict[str, Any] = {}
         """Annotations for the nodes that are added from now on."""

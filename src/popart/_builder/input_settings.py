@@ -17,7 +17,8 @@ class InputSettings:
         relicatedStreamMode: ReplicatedStreamMode = ReplicatedStreamMode.Replicate,  # Sic.
     ) -> None:
         if isinstance(tileSet, ReplicatedStreamMode):
-            tileSet, relicatedStreamMode = TileSet.Compute, tileSet
+            relicatedStreamMode = tileSet
+            tileSet = TileSet.Compute
         self._tile_set = TileSet(tileSet)
         self._strategy = ExchangeStrategy(exchangeStrategy)
         self._mode = ReplicatedStreamMode(relicatedStreamMode)
