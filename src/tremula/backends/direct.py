@@ -14,6 +14,7 @@ aten = torch.ops.aten
 def build(routine: Routine) -> Kernel:
     graph = to_fx(routine)
     _reuse_memory(graph)
+    _write_early(graph)
     let_views_copy(graph)
     return to_kernel(graph)
 
@@ -49,6 +50,22 @@ def _reuse_memory(graph: fx.Graph) -> None:
     for node, owner in overwrites.items():
         if owner.op != "placeholder" or node in allowed:
             node.target = in_place_variant(node.target)
+
+
+def _write_early(graph: fx.Graph) -> None:
+    """Write each slot as soon as its old value is dead, so that new values do not pile up."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    final = set(writes)
+    last_use = {
+        base_of(operand): node
+        for node in graph.nodes
+        if node not in final and node.op != "output"
+        for operand in node.all_input_nodes
+    }
+    for write in writes:
+        slot, new = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if new.op != "placeholder":
+            max(new, last_use.get(slot, new)).append(write)
 
 
 def _fits(node: fx.Node, first: fx.Node) -> bool:

@@ -14,7 +14,7 @@ from tremula._torch import collectives
 from tremula.graph import Spec
 
 Name = TypeVar("Name")
-_BUCKET_BYTES = 32 * 2**20
+_BUCKET_BYTES = 16 * 2**20
 
 
 def _memory_order(spec: Spec) -> list[int]:
@@ -62,21 +62,19 @@ def _buckets(tensors: Mapping[Name, Tensor]) -> Iterator[dict[Name, Tensor]]:
 
 def _exchange(
     tensors: Mapping[Name, Tensor], collective: Callable[[Tensor], Tensor]
-) -> dict[Name, Tensor]:
+) -> Iterator[tuple[Name, Tensor]]:
     """Apply ``collective`` to tensors joined along their last axis, and part the result."""
-    results: dict[Name, Tensor] = {}
     for bucket in _buckets(tensors):
         joined = collective(torch.cat(list(bucket.values()), -1))
         parts = joined.split([tensor.shape[-1] for tensor in bucket.values()], -1)
-        results.update(zip(bucket, parts, strict=True))
-    return results
+        yield from zip(bucket, parts, strict=True)
 
 
 def reduce_whole(tensors: Mapping[Name, Tensor], specs: Mapping[Name, Spec]) -> dict[Name, Tensor]:
     """Each tensor's sum over the processes."""
     flat = {name: flatten(tensor, specs[name]) for name, tensor in tensors.items()}
     sums = _exchange(flat, collectives.all_reduce)
-    return {name: unflatten(total, specs[name]) for name, total in sums.items()}
+    return {name: unflatten(total, specs[name]) for name, total in sums}
 
 
 def reduce_to_shards(
@@ -84,7 +82,7 @@ def reduce_to_shards(
 ) -> dict[Name, Tensor]:
     """This process's shard of each tensor's sum."""
     rows = {name: split(tensor, specs[name], processes) for name, tensor in tensors.items()}
-    return _exchange(rows, lambda x: collectives.reduce_scatter(x.flatten(), processes))
+    return dict(_exchange(rows, lambda x: collectives.reduce_scatter(x.flatten(), processes)))
 
 
 def gather_shards(
@@ -92,4 +90,4 @@ def gather_shards(
 ) -> dict[Name, Tensor]:
     """The whole tensors."""
     rows = _exchange(shards, lambda x: collectives.all_gather(x, processes).view(processes, -1))
-    return {name: unflatten(x.reshape(-1), specs[name]) for name, x in rows.items()}
+    return {name: unflatten(x.reshape(-1), specs[name]) for name, x in rows}
