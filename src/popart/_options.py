@@ -10,6 +10,7 @@ from popart._locations import TensorLocation, TensorLocationSettings
 from popart._logging import log
 from popart._settings import Settings
 from tremula.plan import Tuning
+from tremula.sdk.tuning import TuningOptions
 
 __all__ = [
     "AccumulateOuterFragmentSettings",
@@ -90,29 +91,13 @@ class ReplicatedCollectivesSettings(Settings):
     mergeAllGatherCollectives: bool = False
 
 
-class _TremulaOptions:
+class _TremulaOptions(TuningOptions):
     """Tremula's own settings, as in PopTorch. Unset ones come from the ``TREMULA_*`` variables."""
 
     __slots__ = ("_values",)
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-
-    def backend(self, name: str) -> Self:
-        """``direct`` runs at once, ``inductor`` compiles, ``auto`` compiles when it will pay."""
-        return self._tune(backend=name)
-
-    def maxFusion(self, micro_batches: int | None) -> Self:
-        """The most micro-batches to run as one computation. 1 is off, and None is no limit."""
-        return self._tune(max_fusion=micro_batches)
-
-    def fusionBudgetMB(self, megabytes: int) -> Self:
-        """The activation memory that fused micro-batches may take together."""
-        return self._tune(fusion_budget_mb=megabytes)
-
-    def mergeStages(self, merge: bool = True) -> Self:
-        """Run pipeline stages as one graph when they all share a real device."""
-        return self._tune(merge_stages=bool(merge))
 
     def _tune(self, **values: Any) -> Self:
         with translated():

@@ -217,6 +217,8 @@ class Tuning:
                 f"The back end must be one of {', '.join(BACKENDS)}, not {self.backend!r}."
             )
         _require_positive(self, "max_fusion", "fusion_budget_mb")
+        if self.merge_stages not in (False, True):
+            raise PlanError(f"Merging stages is on (1) or off (0), not {self.merge_stages!r}.")
 
 
 @dataclass(frozen=True)

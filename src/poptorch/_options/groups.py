@@ -12,6 +12,7 @@ from poptorch._options.base import Freezable, OptionsDict, describe, require_typ
 from poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
 from tremula.errors import PlanError
 from tremula.plan import Tuning
+from tremula.sdk.tuning import TuningOptions
 
 
 class _PopartOptions(Freezable):
@@ -224,7 +225,7 @@ class _TensorLocationOptions(OptionsDict):
         return self._locate("location_accumulator", location)
 
 
-class _TremulaOptions(OptionsDict):
+class _TremulaOptions(OptionsDict, TuningOptions):
     """Tremula's own settings. Those left unset come from the ``TREMULA_*`` variables."""
 
     def __init__(self) -> None:
@@ -239,23 +240,6 @@ class _TremulaOptions(OptionsDict):
             raise translate(error) from None
         self._values.update(values)
         return self
-
-    def backend(self, name: str) -> Self:
-        """``direct`` runs at once, ``inductor`` compiles, ``auto`` compiles when it will pay."""
-        return self._tune(backend=name)
-
-    def maxFusion(self, micro_batches: int | None) -> Self:
-        """The most micro-batches to run as one computation. 1 is off, and None is no limit."""
-        return self._tune(max_fusion=micro_batches)
-
-    def fusionBudgetMB(self, megabytes: int) -> Self:
-        """The activation memory that fused micro-batches may take together."""
-        return self._tune(fusion_budget_mb=megabytes)
-
-    def mergeStages(self, merge: bool = True) -> Self:
-        """Run pipeline stages as one graph when they all share a real device."""
-        require_type(merge, bool, "merge")
-        return self._tune(merge_stages=merge)
 
     def attachTimeout(self, seconds: float) -> Self:
         """How long to wait for IPUs that another model holds."""
