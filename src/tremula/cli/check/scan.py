@@ -48,7 +48,8 @@ class _Scanner(ast.NodeVisitor):
         self._scope = outer.new_child()
         for argument in ast.iter_child_nodes(function.args):
             if isinstance(argument, ast.arg):
-                self._scope[argument.arg] = argument.annotation and self.visit(argument.annotation)
+                annotation = argument.annotation
+                self._scope[argument.arg] = self.visit(annotation) if annotation else None
             else:
                 self.visit(argument)
         for node in function.body if isinstance(function.body, list) else [function.body]:
