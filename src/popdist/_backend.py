@@ -1,5 +1,6 @@
 """Communication between instances. The one back end is torch.distributed."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -77,6 +78,7 @@ def execute_on_instances(
     """Call ``function`` on some instances, while the others wait for them and get None.
 
     Every instance must call this. Afterwards all can read a file that ``function`` wrote.
+    It may read sharded state, since the waiting instances supply their shards.
     """
     chosen = set(instances)
     if unknown := chosen.difference(range(getNumInstances())):
@@ -84,6 +86,10 @@ def execute_on_instances(
             f"The job has the instances 0 to {getNumInstances() - 1}, and not {unknown}."
         )
     init()
-    result = function(*args, **kwargs) if getInstanceIndex() in chosen else None
-    synchronize()
-    return result
+    together: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if getNumInstances() > 1:
+        from tremula.runtime import lending
+
+        together = lending.shards_on_request()
+    with together:
+        return function(*args, **kwargs) if getInstanceIndex() in chosen else None

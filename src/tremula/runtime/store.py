@@ -1,5 +1,7 @@
 """The tensors that an executable keeps between calls, apart from the user's own."""
 
+import functools
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from tremula._torch import collectives
 from tremula.errors import InputError
 from tremula.graph import Key
 from tremula.runtime import off_chip
+from tremula.runtime.lending import Gather
 from tremula.transforms import shard
 from tremula.transforms.layout import Layout, Life
 
@@ -34,6 +37,16 @@ class Store:
                     off_chip.pinned(slot.spec) if slot.off_chip else slot.spec.empty(slot.device)
                 )
                 self.tensors[key] = empty.zero_()
+        this = weakref.proxy(self)  # No cycle, so that a dropped model frees its memory at once.
+        self._gathers = {
+            key: Gather(functools.partial(Store._gather, this, key))
+            for key, slot in self.slots.items()
+            if slot.whole is not None
+        }
+
+    def _gather(self, key: Key) -> Tensor:
+        x = self.tensors[key].to(self.slots[key].device)
+        return collectives.all_gather(x, self._plan.processes)
 
     def evict(self, keys: Iterable[Key]) -> None:
         """Let the off-chip tensors among ``keys`` leave memory."""
@@ -50,8 +63,7 @@ class Store:
         """A copy on the host, as the first replica has it. For a shard, a collective."""
         slot, x = self.slots[key], self.tensors[key]
         if slot.whole is not None:
-            gathered = collectives.all_gather(x.to(slot.device), self._plan.processes)
-            x = shard.unflatten(gathered, slot.whole)
+            x = shard.unflatten(self._gathers[key](), slot.whole)
         x = x[0] if slot.per_replica else x
         copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
         self.evict([key])
