@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Collection, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from tqdm import tqdm
 
 from tremula.backends import direct, inductor, native
 from tremula.backends.cache import Cache
 from tremula.backends.module import Kernel
-from tremula.graph import Key, is_view, new_bytes
+from tremula.graph import Key, new_bytes
 from tremula.plan import Tuning
 from tremula.runtime.agreement import Agreement
 from tremula.transforms.routine import Routine
@@ -19,9 +19,10 @@ from tremula.transforms.routine import Routine
 # A model of costs, in seconds. It counts work and never reads a clock, so that every run,
 # and every process of a run, switches at the same call.
 _DISPATCH = 3e-6
-_MEMORY_PER_BYTE = 1 / 10e9
+_MEMORY_PER_BYTE = 1 / 4e9  # Of a result, whose operands must be read too.
 _COMPILE_ROUTINE = 8.0
-_COMPILE_OPERATOR = 0.04
+_COMPILE_POINTWISE = 0.01
+_COMPILE_OTHER = 0.12
 
 _warned: set[str] = set()
 
@@ -34,15 +35,22 @@ def _warn_once(message: str) -> None:
         )
 
 
+def _is_pointwise(node: fx.Node) -> bool:
+    cast = node.target is torch.ops.aten._to_copy.default
+    return cast or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def _saving(routine: Routine) -> float:
     """What compiling saves on one run: dispatch, and element-wise passes over memory."""
     nodes = routine.graph.nodes
-    fusable = (n for n in nodes if torch.Tag.pointwise in getattr(n.target, "tags", ()))
+    fusable = filter(_is_pointwise, nodes)
     return len(nodes) * _DISPATCH + sum(map(new_bytes, fusable)) * _MEMORY_PER_BYTE
 
 
 def _compile_cost(routine: Routine) -> float:
-    return _COMPILE_ROUTINE + _COMPILE_OPERATOR * sum(not is_view(n) for n in routine.graph.nodes)
+    nodes = filter(new_bytes, routine.graph.nodes)
+    costs = (_COMPILE_POINTWISE if _is_pointwise(node) else _COMPILE_OTHER for node in nodes)
+    return _COMPILE_ROUTINE + sum(costs)
 
 
 class Kernels:
