@@ -76,6 +76,8 @@ def test_every_public_name_in_the_code_has_a_row():
         owners[path] = type(find(path))
     for path, owner in owners.items():
         members = [n for n, x in vars(owner).items() if inspect.isfunction(x) and n[0] != "_"]
+        # PyTorch wraps the step() that an optimiser inherits, when the first one is made.
+        members = [n for n in members if (n, owner.__module__) != ("step", "poptorch.optim")]
         names |= {f"{path}.{member}" for member in members}
     assert names - TABLE.keys() == set()
 

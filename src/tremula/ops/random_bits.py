@@ -49,7 +49,7 @@ def round_stochastically(x: Tensor, key: Tensor, stream: int = 0) -> Tensor:
     needs, and costs far less than a hash of each element. Each operator here has a quick
     vector form on a CPU, which 64-bit products and reading a float's bits do not.
     """
-    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
     first, kind = stream % 2**30, torch.int32 if x.numel() < 2**30 else torch.int64
     index = torch.arange(first, first + x.numel(), device=x.device, dtype=kind)
     index = index.view([x.shape[axis] for axis in order])
