@@ -1,6 +1,7 @@
 """Races the sides of a workload, in interleaved rounds, and checks that they agree."""
 
 import contextlib
+import re
 import statistics
 import time
 from collections.abc import Sequence
@@ -74,7 +75,7 @@ def race(
     workload: str, sides: Sequence[str], device: str, rounds: int, caches: Path, quick: bool
 ) -> list[Measurement]:
     def start(side: str) -> Remote:
-        environment = processes.cache_environment(caches / workload / side.replace(", ", "-"))
+        environment = processes.cache_environment(caches / workload / re.sub(r"\W+", "-", side))
         environment["TREMULA_BACKEND"] = "direct" if quick else "inductor"
         if device == "cpu":
             environment |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
