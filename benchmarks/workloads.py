@@ -108,7 +108,7 @@ WORKLOADS = {
         lambda: models.resnet18(group_norm=False),
         (3, 32, 32),
         micro_batch=64,
-        tolerance=0.05,
+        tolerance=0.15,  # BatchNorm of 1x1 maps magnifies rounding, in every side.
     ),
     **{
         f"onnx-{family}-{batch}": _onnx(family, batch)
