@@ -54,12 +54,12 @@ def chart(results: Mapping[str, Sequence[Measurement]], path: Path) -> None:
     axes, row = figure.subplots(), 0.0
     for workload, measurements in peers.items():
         place = {"transform": axes.get_yaxis_transform(), "va": "center", "fontsize": 9}
-        axes.text(-0.62, row, WORKLOADS[workload].title, weight="bold", **place)
+        axes.text(-0.85, row, WORKLOADS[workload].title, weight="bold", **place)
         for measurement in measurements:
             row += 1
             ratio = measurement.median / results[workload][0].median
             axes.barh(row, ratio - 1, left=1, color="#2a7f62" if ratio >= 1 else "#c0504d")
-            axes.text(-0.58, row, measurement.side, **place)
+            axes.text(-0.81, row, measurement.side, **place)
             axes.text(max(ratio, 1) * 1.05, row, f"{ratio:.2f}x", va="center", fontsize=9)
         row += 1.5
     axes.axvline(1, color="black", linewidth=0.8)
