@@ -72,7 +72,7 @@ class Kernels:
         self._may_compile, self._forced = tuning.backend != "direct", tuning.backend == "inductor"
         self._saving = sum(_saving(routine) * count for routine, count in runs.items())
         self._unpaid = sum(map(_compile_cost, runs))
-        self._compilations: list[inductor.Compilation] | None = None
+        self._compilations: list[inductor.Compilation] = []
         self._called = self.compiled = False
         self.compile_seconds = 0.0
 
@@ -120,7 +120,7 @@ class Kernels:
                 kernel.freeze(list(routine.arguments), {**stored, **routine.graph.constants})
 
     def _all(self) -> list[inductor.Compilation]:
-        if self._compilations is None:
+        if not self._compilations:
             self._compilations = [
                 inductor.prepare(routine, self._unchanging, self._cache)
                 for routine in self._routines

@@ -52,7 +52,7 @@ class Machine:
         self.store = Store(step.layout, folder)
         self._rounds, chunks = rounds_and_chunks(step)
         runs = {r: self._rounds * (1 if r in step.updates else chunks) for r in step.routines}
-        written = dict.fromkeys(key for routine in step.routines for key in routine.writes)
+        written = dict.fromkeys(step.written)
         unchanging = {
             key
             for key, slot in self.store.slots.items()

@@ -173,7 +173,7 @@ class Runner:
         return NativeLoop(phases)
 
     def _graph_loop(self, call: Mapping[Key, Tensor]) -> GraphLoop | None:
-        written = {key for routine in self._routines for key in routine.writes}
+        written = set(self._step.written)
         gpu = Gpu(self._routines[0].device)
         work = functools.partial(self._run_rounds, done=ctypes.c_int64())  # It is only recorded.
         try:

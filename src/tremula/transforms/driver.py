@@ -55,6 +55,11 @@ class Step:
         backward = [routine for stage in reversed(self.stages) for routine in stage.backward]
         return [*forward, *backward, *self.updates]
 
+    @property
+    def written(self) -> list[Key]:
+        """The slots that a call changes."""
+        return list(dict.fromkeys(key for routine in self.routines for key in routine.writes))
+
 
 def build_step(
     program: Program,
