@@ -52,7 +52,7 @@ def _sides(workload: str, args: argparse.Namespace) -> list[str]:
     if args.side:
         return [side for side in sides if side in args.side or side == sides[1]]
     if args.quick:  # Each side's code runs once, and none of the slow compilations.
-        slow = ("Tremula, direct", "eager, channels first", "JAX, one batch")
+        slow = ("Tremula, compiled", "eager, channels first", "JAX, one batch")
         peers = ("torch.compile",) if workload != "mlp" else ()
         return [side for side in sides if not side.startswith((*slow, *peers))]
     return list(sides)

@@ -13,7 +13,8 @@ from benchmarks import processes
 from benchmarks.memory import instances
 from benchmarks.output import milliseconds, spread, table
 from benchmarks.sides.side import Changes
-from benchmarks.workloads import MOMENTUM, WORKLOADS
+from benchmarks.workload import MOMENTUM
+from benchmarks.workloads import WORKLOADS
 
 _WORKLOAD = WORKLOADS["resnet"]
 _SIDES = ("Tremula", "DDP", "DDP, one batch")

@@ -69,3 +69,7 @@ class BertMini(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return self.classify(self.pool(x[:, 0]).tanh())
+
+
+def bert_mini() -> Classifier:
+    return Classifier(BertMini())

@@ -76,7 +76,8 @@ def race(
 ) -> list[Measurement]:
     def start(side: str) -> Remote:
         environment = processes.cache_environment(caches / workload / re.sub(r"\W+", "-", side))
-        environment["TREMULA_BACKEND"] = "direct" if quick else "inductor"
+        backend = "auto" if side == "Tremula" else "inductor"
+        environment["TREMULA_BACKEND"] = "direct" if quick else backend
         if device == "cpu":
             environment |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         else:

@@ -1,113 +1,152 @@
-"""The work that every side does."""
+"""The work that is measured: models of real size, and small ones with small batches."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
-import torch
-from torch import Tensor
-
-from benchmarks import models
-
-MOMENTUM, BETAS, EPS, DECAY = 0.9, (0.9, 0.999), 1e-6, 0.01
+from benchmarks import models, real_models
+from benchmarks.workload import Workload, masked_text, text, tokens
 
 
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    sides: tuple[str, ...]
-    """The first is ours, and the second gives the result that all must agree with."""
-    family: str
-    build: Callable[[], models.Classifier] | None
-    """None for a model that is downloaded."""
-    sample: tuple[int, ...]
-    micro_batch: int
-    accumulation: int = 1
-    iterations: int = 1
-    optimizer: str | None = "sgd"
-    """``sgd`` has momentum; ``lamb`` has decay and no bias correction; None is inference."""
-    rate: float = 0.01
-    stages: int = 1
-    repeats: int = 1
-    """Calls in one timing, for work that is too short to time alone."""
-    tolerance: float = 0.02
-
-    def model(self) -> models.Classifier:
-        assert self.build is not None
-        torch.manual_seed(0)
-        return self.build().train(self.optimizer is not None)
-
-    def data(self) -> tuple[Tensor, Tensor]:
-        """One call's inputs and labels."""
-        torch.manual_seed(1)
-        shape = (self.iterations * self.accumulation * self.micro_batch, *self.sample)
-        if self.family in ("bert", "minilm"):
-            return torch.randint(models.BertMini.VOCABULARY, shape), torch.randint(2, shape[:1])
-        return torch.randn(shape), torch.randint(10, shape[:1])
-
-    def as_one_batch(self) -> "Workload":
-        return replace(self, micro_batch=self.micro_batch * self.accumulation, accumulation=1)
+def _images(title: str, name: str, batch: int) -> Workload:
+    build = partial(real_models.from_torchvision, name)
+    return Workload(f"{title}, 224x224, batch {batch}", build, (3, 224, 224), batch)
 
 
-_OURS = ("Tremula", "eager", "Tremula, direct")
+def _llama(title: str, **settings: bool) -> Workload:
+    return Workload(
+        f"Llama 135M, 512 tokens, {title}",
+        partial(real_models.llama, **settings),
+        (512,),
+        micro_batch=1,
+        sizes={"layers": 30, "vocabulary": 49152},
+        draw=text,
+        optimizer="adamw",
+        rate=1e-4,
+    )
+
+
+def _embedding(title: str, optimizer: str, rate: float, repeats: int) -> Workload:
+    return Workload(
+        f"Embedding of 1,000,000 x 64, 1,024 x 32 items, {title}",
+        real_models.bag_of_items,
+        (32,),
+        micro_batch=1024,
+        sizes={"vocabulary": 1_000_000},
+        draw=tokens,
+        optimizer=optimizer,
+        rate=rate,
+        repeats=repeats,
+        distinct_batches=64,
+    )
+
+
+REAL = {
+    "resnet18-224": _images("ResNet-18", "resnet18", 16),
+    "resnet50": _images("ResNet-50", "resnet50", 16),
+    "mobilenetv2": _images("MobileNetV2", "mobilenet_v2", 32),
+    "efficientnet-b0": _images("EfficientNet-B0", "efficientnet_b0", 32),
+    "llama": _llama("all weights"),
+    "llama-lora": _llama("LoRA", lora=True),
+    "llama-bf16": replace(_llama("bfloat16 autocast", autocast=True), bfloat16=True),
+    "bert-mlm": Workload(
+        "BERT-base, masked words, 4 x 128 tokens",
+        real_models.bert,
+        (128,),
+        micro_batch=4,
+        sizes={"layers": 12, "vocabulary": 30522},
+        draw=masked_text,
+        optimizer="adamw",
+        rate=1e-4,
+    ),
+    "vit-tiny": Workload(
+        "ViT-Tiny, 224x224, batch 16",
+        real_models.vit_tiny,
+        (3, 224, 224),
+        micro_batch=16,
+        sizes={"layers": 12},
+        optimizer="adamw",
+        rate=1e-4,
+    ),
+    "lstm": Workload(
+        "LSTM, 2 x 256, 100 steps, batch 32",
+        partial(real_models.recurrent, "LSTM", 128, 256),
+        (100, 128),
+        micro_batch=32,
+        sizes={"layers": 2},
+        optimizer="adamw",
+        rate=1e-4,
+        repeats=2,
+    ),
+    "embedding-sgd": _embedding("SGD", "sgd", 1.0, repeats=8),
+    "embedding-adamw": _embedding("AdamW", "adamw", 1e-3, repeats=2),
+}
+
+_OURS = ("Tremula, compiled", "eager", "Tremula")
 _PEERS = ("torch.compile", "JAX")
 _BY_HAND = ("eager, one batch", "torch.compile, one batch", "JAX, one batch")
+_MLP = partial(models.mlp, 32, 64, 10)
 
 
 def _onnx(family: str, batch: int) -> Workload:
     name, sample = ("ResNet-18", (3, 224, 224)) if family == "resnet" else ("MiniLM", (128,))
-    return Workload(
+    workload = Workload(
         f"ONNX inference, {name}, batch {batch}",
-        ("Tremula, PopART", "ONNX Runtime"),
-        family,
-        (lambda: models.resnet18(group_norm=False, classes=1000)) if family == "resnet" else None,
+        partial(models.resnet18, group_norm=False, classes=1000),
         sample,
         batch,
+        ("Tremula, PopART", "ONNX Runtime"),
+        family=family,
         optimizer=None,
         repeats=8 if batch == 1 else 1,
         tolerance=1e-4,
     )
+    return workload if family == "resnet" else replace(workload, build=None, draw=tokens)
 
 
-WORKLOADS = {
+SMALL = {
     "mlp": Workload(
         "MLP 32-64-10, batch 8, 1,000 iterations",
-        (*_OURS, *_PEERS),
-        "mlp",
-        lambda: models.mlp(32, 64, 10),
+        _MLP,
         (32,),
         micro_batch=8,
+        sides=(*_OURS, *_PEERS),
+        family="mlp",
         iterations=1000,
+        whole_step=True,
         rate=0.001,
     ),
     "resnet": Workload(
         "ResNet-18, group norm, 2 x 16",
-        (*_OURS, "Tremula, 16.16", "eager, channels first", *_PEERS, *_BY_HAND),
-        "resnet",
-        lambda: models.resnet18(group_norm=True),
+        partial(models.resnet18, group_norm=True),
         (3, 32, 32),
         micro_batch=2,
+        sides=(*_OURS, "Tremula, 16.16", "eager, channels first", *_PEERS, *_BY_HAND),
+        family="resnet",
         accumulation=16,
+        whole_step=True,
         tolerance=0.05,
     ),
     "bert": Workload(
         "BERT-mini, LAMB, 2 x 16, 4 stages",
-        (*_OURS, "Tremula, PopART", *_PEERS, *_BY_HAND),
-        "bert",
-        lambda: models.Classifier(models.BertMini()),
+        models.bert_mini,
         (128,),
         micro_batch=2,
+        sides=(*_OURS, "Tremula, PopART", *_PEERS, *_BY_HAND),
+        draw=tokens,
+        family="bert",
         accumulation=16,
+        whole_step=True,
         optimizer="lamb",
         rate=0.001,
         stages=4,
     ),
     "batchnorm": Workload(
         "ResNet-18, BatchNorm, batch 64",
-        (*_OURS, "eager, channels first", "torch.compile"),
-        "resnet",
-        lambda: models.resnet18(group_norm=False),
+        partial(models.resnet18, group_norm=False),
         (3, 32, 32),
         micro_batch=64,
+        whole_step=True,
+        sides=(*_OURS, "eager, channels first", "torch.compile"),
         tolerance=0.15,  # BatchNorm of 1x1 maps magnifies rounding, in every side.
     ),
     **{
@@ -117,13 +156,14 @@ WORKLOADS = {
     },
     "call": Workload(
         "One inference call of the MLP",
-        (*_OURS, "torch.compile"),
-        "mlp",
-        lambda: models.mlp(32, 64, 10),
+        _MLP,
         (32,),
         micro_batch=8,
+        sides=(*_OURS, "torch.compile"),
         optimizer=None,
         repeats=1000,
         tolerance=1e-4,
     ),
 }
+
+WORKLOADS = REAL | SMALL

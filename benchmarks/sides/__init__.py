@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.sides.side import Side
-from benchmarks.workloads import Workload
+from benchmarks.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Recipe:
 
 
 RECIPES = {
-    "Tremula": Recipe("with_poptorch", {}),
-    "Tremula, direct": Recipe("with_poptorch", {"direct": True}, compiles=False),
+    "Tremula": Recipe("with_poptorch", {"default": True}, compiles=False),
+    "Tremula, compiled": Recipe("with_poptorch", {}),
     "Tremula, 16.16": Recipe("with_poptorch", {"half": True}),
     "Tremula, PopART": Recipe("with_popart", {}),
     "eager": Recipe("with_torch", {}, compiles=False),

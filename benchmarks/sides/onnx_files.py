@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.workloads import Workload
+from benchmarks.workload import Workload
 
 
 def model_and_inputs(workload: Workload) -> tuple[bytes, dict[str, np.ndarray]]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from benchmarks.sides import jax_models
 from benchmarks.sides.side import Changes, Side
-from benchmarks.workloads import BETAS, DECAY, EPS, MOMENTUM, Workload
+from benchmarks.workload import BETAS, DECAY, EPS, MOMENTUM, Workload
 
 Tree = Any
 
@@ -31,7 +31,7 @@ def _lamb(rate: float, gradient: Array, weight: Array, mean: Array, square: Arra
 
 def _training_call(workload: Workload) -> Callable[[Tree, Tree], Tree]:
     network = getattr(jax_models, workload.family)
-    rule = _sgd if workload.optimizer == "sgd" else _lamb
+    rule = _sgd if workload.optimizer == "momentum" else _lamb
 
     @jax.value_and_grad
     def differentiate(weights: Tree, x: Array, labels: Array) -> Array:
@@ -68,7 +68,7 @@ def prepare(workload: Workload, device: str) -> Callable[[], Side]:
     changes, state = Changes(network), {}
     for name, weight in network.named_parameters():
         stored = weight.detach().numpy().transpose(jax_models.axes(name, weight.dim()))
-        zeros = [np.zeros_like(stored)] * (1 if workload.optimizer == "sgd" else 2)
+        zeros = [np.zeros_like(stored)] * (1 if workload.optimizer == "momentum" else 2)
         state[name] = tuple(map(jnp.array, [stored, *zeros]))
 
     def start() -> Side:

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.sides.onnx_files import model_and_inputs
 from benchmarks.sides.side import Side
-from benchmarks.workloads import Workload
+from benchmarks.workload import Workload
 
 
 def prepare(workload: Workload, device: str) -> Callable[[], Side]:

@@ -8,7 +8,7 @@ import onnx
 import popart
 from benchmarks.sides.onnx_files import model_and_inputs
 from benchmarks.sides.side import Changes, Side
-from benchmarks.workloads import BETAS, DECAY, EPS, Workload
+from benchmarks.workload import BETAS, DECAY, EPS, Workload
 
 
 def _lamb(rate: float) -> popart.Adam:

@@ -1,5 +1,6 @@
 """Tremula, through PopTorch."""
 
+import itertools
 import os
 from collections.abc import Callable
 
@@ -7,16 +8,19 @@ import torch
 
 import poptorch
 from benchmarks.sides.side import Changes, Side
-from benchmarks.workloads import BETAS, DECAY, EPS, MOMENTUM, Workload
+from benchmarks.workload import BETAS, DECAY, EPS, MOMENTUM, Workload
 
 
 def make_optimizer(workload: Workload, model: torch.nn.Module, half: bool = False) -> object:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     if workload.optimizer == "lamb":
-        return poptorch.optim.LAMB(
-            model.parameters(), workload.rate, BETAS, EPS, DECAY, bias_correction=False
-        )
+        return poptorch.optim.LAMB(weights, workload.rate, BETAS, EPS, DECAY, bias_correction=False)
+    if workload.optimizer == "adamw":
+        return poptorch.optim.AdamW(weights, workload.rate, BETAS, EPS, DECAY)
+    if workload.optimizer == "sgd":
+        return poptorch.optim.SGD(weights, workload.rate)
     return poptorch.optim.SGD(
-        model.parameters(),
+        weights,
         workload.rate,
         MOMENTUM,
         use_combined_accum=half,
@@ -25,13 +29,15 @@ def make_optimizer(workload: Workload, model: torch.nn.Module, half: bool = Fals
 
 
 def prepare(
-    workload: Workload, device: str, direct: bool = False, half: bool = False
+    workload: Workload, device: str, default: bool = False, half: bool = False
 ) -> Callable[[], Side]:
-    model, (x, labels) = workload.model(), workload.data()
+    model, batches = workload.model(), workload.batches()
     if half:
-        model, x = model.half(), x.half()
+        model, batches = model.half(), [(x.half(), labels) for x, labels in batches]
+    x, stream = batches[0][0], itertools.cycle(batches)
     options = poptorch.Options().deviceIterations(workload.iterations)
-    options.Tremula.backend("direct" if direct else os.environ["TREMULA_BACKEND"])
+    if not default:
+        options.Tremula.backend(os.environ["TREMULA_BACKEND"])
     for stage in range(1, workload.stages):
         poptorch.BeginBlock(model.network.layers[stage], ipu_id=stage)
     changes = Changes(model)
@@ -40,7 +46,7 @@ def prepare(
         options.Training.gradientAccumulation(workload.accumulation)
         options.Precision.enableStochasticRounding(half)
         trainer = poptorch.trainingModel(model, options, make_optimizer(workload, model, half))
-        return Side(lambda: trainer(x, labels), lambda: changes.of(trainer.state_dict()))
+        return Side(lambda: trainer(*next(stream)), lambda: changes.of(trainer.state_dict()))
 
     def infer() -> Side:
         wrapper = poptorch.inferenceModel(model, options)

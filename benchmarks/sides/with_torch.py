@@ -1,5 +1,6 @@
 """PyTorch, eager with its fused optimisers, or with the whole step under ``torch.compile``."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.sides.side import Changes, Side
-from benchmarks.workloads import BETAS, DECAY, EPS, MOMENTUM, Workload
+from benchmarks.workload import BETAS, DECAY, EPS, MOMENTUM, Workload
 
 Update = Callable[[Sequence[Tensor]], None]
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -46,9 +47,14 @@ def _lamb(weights: list[Tensor], rate: float) -> Update:
 
 
 def _eager_step(workload: Workload, model: nn.Module) -> Step:
-    weights, count = list(model.parameters()), workload.accumulation
-    if workload.optimizer == "sgd":
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    count = workload.accumulation
+    if workload.optimizer == "momentum":
         update = torch.optim.SGD(weights, workload.rate, MOMENTUM, fused=True).step
+    elif workload.optimizer == "adamw":
+        update = torch.optim.AdamW(weights, workload.rate, BETAS, EPS, DECAY, fused=True).step
+    elif workload.optimizer == "sgd":  # The fused form takes no sparse gradients.
+        update = torch.optim.SGD(weights, workload.rate).step
     else:
         lamb = _lamb(weights, workload.rate)
 
@@ -67,15 +73,15 @@ def _eager_step(workload: Workload, model: nn.Module) -> Step:
     return step
 
 
-def _compile(function: Callable[..., Any], device: str) -> Callable[..., Any]:
-    torch._dynamo.config.trace_autograd_ops = True
+def _compile(function: Callable[..., Any], device: str, whole: bool = True) -> Callable[..., Any]:
+    torch._dynamo.config.trace_autograd_ops = whole
     options = {"triton.cudagraphs": True} if device == "cuda" else {"cpp_wrapper": True}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    return torch.compile(function, fullgraph=whole, dynamic=False, options=options)
 
 
 def _compiled_step(workload: Workload, model: nn.Module, device: str) -> Step:
     weights, count = list(model.parameters()), workload.accumulation
-    update = (_sgd if workload.optimizer == "sgd" else _lamb)(weights, workload.rate)
+    update = (_sgd if workload.optimizer == "momentum" else _lamb)(weights, workload.rate)
     totals = [torch.zeros_like(weight) for weight in weights if count > 1]
 
     def whole(x: Tensor, labels: Tensor) -> Tensor:
@@ -108,18 +114,25 @@ def _compiled_step(workload: Workload, model: nn.Module, device: str) -> Step:
 def prepare(
     workload: Workload, device: str, compiled: bool = False, channels_last: bool = True
 ) -> Callable[[], Side]:
-    model, (x, labels) = workload.model().to(device), workload.data()
-    if channels_last and x.dim() == 4:
+    model, batches = workload.model().to(device), workload.batches()
+    if channels_last and len(workload.sample) == 3:
         model = model.to(memory_format=torch.channels_last)
-        x = x.contiguous(memory_format=torch.channels_last)
+        batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding):  # Inductor has no sparse tensors.
+            layer.sparse = workload.optimizer == "sgd" and not compiled
+    x, stream = batches[0][0], itertools.cycle(batches)
     grid = (workload.iterations, workload.accumulation, workload.micro_batch)
     changes = Changes(model)
 
     def train() -> Side:
-        step = _compiled_step(workload, model, device) if compiled else _eager_step(workload, model)
+        if compiled and workload.whole_step:
+            step = _compiled_step(workload, model, device)
+        else:
+            step = _eager_step(workload, _compile(model, device, False) if compiled else model)
 
         def call() -> float:
-            batches = (data.to(device).unflatten(0, grid) for data in (x, labels))
+            batches = (data.to(device).unflatten(0, grid) for data in next(stream))
             for batch in zip(*batches, strict=True):
                 loss = step(*batch)
             return loss.item()
