@@ -208,6 +208,8 @@ class Tuning:
     """The activation memory that fused micro-batches may take together."""
     merge_stages: bool = _from_environment("TREMULA_MERGE_STAGES", True, number=True)
     """Run stages as one graph when they all share a real device."""
+    kernels: bool = _from_environment("TREMULA_KERNELS", True, number=True)
+    """Use Tremula's own kernels. Without them, all arithmetic is PyTorch's."""
     cache_dir: str | None = _from_environment("TREMULA_CACHE_DIR", None)
     show_progress: bool = True
 
@@ -219,6 +221,8 @@ class Tuning:
         _require_positive(self, "max_fusion", "fusion_budget_mb")
         if self.merge_stages not in (False, True):
             raise PlanError(f"Merging stages is on (1) or off (0), not {self.merge_stages!r}.")
+        if self.kernels not in (False, True):
+            raise PlanError(f"Tremula's kernels are on (1) or off (0), not {self.kernels!r}.")
 
 
 @dataclass(frozen=True)

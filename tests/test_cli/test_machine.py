@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tremula.backends.cache import Cache
+from tremula.cache import Cache
 from tremula.poprun import cores
 from tremula.runtime import pool
 

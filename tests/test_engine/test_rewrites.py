@@ -10,7 +10,7 @@ from torch import nn
 
 import poptorch
 from tremula._torch import onednn
-from tremula.backends.cache import Cache
+from tremula.cache import Cache
 
 
 def compiled(model, iterations=1):

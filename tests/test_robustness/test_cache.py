@@ -12,7 +12,7 @@ import torch
 
 import poptorch
 from tests.test_robustness.support import Network, data, fork, status, trainer_of
-from tremula.backends.cache import Cache, digest
+from tremula.cache import Cache, digest
 
 CODE = b"compiled" * 100
 

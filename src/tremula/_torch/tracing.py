@@ -118,6 +118,17 @@ class Tracer(TorchDispatchMode):
         self._lifted: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
+    def continuing(cls, graph: Graph, device: torch.device) -> "Tracer":
+        """A tracer with the inputs of ``graph``, whose nodes' fake tensors it can use."""
+        tracer = cls(device)
+        for node in (*graph.inputs.values(), *graph.nodes[:1]):
+            tracer._fake_mode = next(tensors_in(value(node))).fake_mode  # type: ignore[attr-defined]
+        tracer.constants = dict(graph.constants)
+        for key, node in graph.inputs.items():
+            tracer._add_input(key, value(node))
+        return tracer
+
+    @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Dynamo never sees a trace, and hiding from it costs time on each call.
 
@@ -162,7 +173,7 @@ class Tracer(TorchDispatchMode):
     def constant(self, tensor: Tensor) -> Tensor:
         """The input that stands for a real tensor, with the value that it has now."""
         if id(tensor) not in self._lifted:
-            key = Key("constant", len(self.constants))
+            key = Key("constant", 1 + max((key.name for key in self.constants), default=-1))
             with real_tensors():
                 self.constants[key] = tensor.detach().to(CPU).contiguous().clone()
             self._lifted[id(tensor)] = (tensor, self.input(key, Spec.of(self.constants[key])))
@@ -200,7 +211,9 @@ class Tracer(TorchDispatchMode):
 
     def finish(self, outputs: Mapping[Key, Tensor], prune: bool = True) -> Graph:
         """The Graph that computes ``outputs``. Prune only a graph without in-place operators."""
-        results = {key: self.node(tensor) for key, tensor in outputs.items()}
+        return self.finish_at({key: self.node(tensor) for key, tensor in outputs.items()}, prune)
+
+    def finish_at(self, results: Mapping[Key, fx.Node], prune: bool = True) -> Graph:
         nodes = tuple(node for node in self.graph.nodes if node.op == "call_function")
         graph = Graph(nodes, dict(self._input_nodes), results, dict(self.constants))
         return graph.extract(results) if prune else graph

@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from tremula import __version__
 from tremula._torch import inductor
 from tremula.backends import flat, frozen, products
-from tremula.backends.cache import Cache, digest
 from tremula.backends.module import Kernel, let_views_copy, to_fx, to_module
 from tremula.backends.native import NativeKernel
 from tremula.backends.packed_convolutions import pack_convolutions
+from tremula.cache import Cache, digest
 from tremula.graph import Key
 from tremula.transforms.routine import Routine
 

@@ -2,9 +2,6 @@
 
 import ctypes
 import functools
-import os
-import shlex
-import shutil
 import subprocess
 import sys
 import weakref
@@ -16,19 +13,12 @@ import torch
 from torch import Tensor
 
 from tremula._torch import inductor
-from tremula.backends.cache import Cache, digest
 from tremula.backends.frozen import Prelude
+from tremula.cache import Cache, digest
 from tremula.graph import Key, Spec
+from tremula.toolchain import compiler
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("loop.cpp", "blocks.h")]
-
-
-def compiler() -> list[str] | None:
-    """The command that Inductor compiles C++ with, or None if it is not installed."""
-    command = shlex.split(
-        os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
-    )
-    return command if shutil.which(command[0]) else None
 
 
 class _Phase(ctypes.Structure):

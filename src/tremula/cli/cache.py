@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tremula.backends import cache
+from tremula import cache
 from tremula.cli._table import columns
 from tremula.errors import TremulaError
 

@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tremula
-from tremula.backends.cache import size_limit
+from tremula.cache import size_limit
 from tremula.cli._table import columns
 from tremula.cli.cache import chosen_folder
 from tremula.errors import TremulaError
 from tremula.poprun import cores
 from tremula.runtime import pool
+from tremula.toolchain import compiler
 
 _LOW_DISK_BYTES = 2**30
 _COMPILE_SECONDS = 120
@@ -93,8 +94,6 @@ def _settings() -> str:
 
 
 def _compiler() -> str:
-    from tremula.backends.native import compiler
-
     effect = "so models run on the slower direct back end"
     command = compiler()
     if command is None:

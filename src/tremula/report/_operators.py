@@ -40,7 +40,7 @@ def clock(devices: Iterable[torch.device]) -> float:
 
 
 def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
-    graph, devices, times = routine.graph, [routine.device], []
+    graph, devices, times = routine.for_direct.graph, [routine.device], []
     given = dict(zip(routine.arguments, arguments, strict=True))
     values: dict[fx.Node, Any] = {node: given[key] for key, node in graph.inputs.items()}
     last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
@@ -69,7 +69,7 @@ def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
 
 def _is_pure(node: fx.Node) -> bool:
     """Not so collectives, calls to the host, and users' own operators."""
-    return getattr(node.target, "namespace", None) in ("aten", "prims")
+    return getattr(node.target, "namespace", None) in ("aten", "prims", "tremula_kernels")
 
 
 def _zeros(like: Any, device: torch.device) -> Any:

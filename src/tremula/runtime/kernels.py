@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor, fx
 from tqdm import tqdm
 
 from tremula.backends import direct, inductor, native
-from tremula.backends.cache import Cache
 from tremula.backends.module import Kernel
+from tremula.cache import Cache
 from tremula.graph import Key, new_bytes
 from tremula.plan import Tuning
 from tremula.runtime.agreement import Agreement
+from tremula.toolchain import compiler
 from tremula.transforms.routine import Routine
 
 # A model of costs, in seconds. It counts work and never reads a clock, so that every run,
@@ -42,7 +44,7 @@ def _is_pointwise(node: fx.Node) -> bool:
 
 def _saving(routine: Routine) -> float:
     """What compiling saves on one run: dispatch, and element-wise passes over memory."""
-    nodes = routine.graph.nodes
+    nodes = routine.for_direct.graph.nodes
     fusable = filter(_is_pointwise, nodes)
     return len(nodes) * _DISPATCH + sum(map(new_bytes, fusable)) * _MEMORY_PER_BYTE
 
@@ -78,8 +80,13 @@ class Kernels:
 
     def __getitem__(self, routine: Routine) -> Kernel:
         if routine not in self._kernels:
-            self._kernels[routine] = direct.build(routine)
+            self._kernels[routine] = direct.build(routine.for_direct)
         return self._kernels[routine]
+
+    def rows(self) -> dict[str, int]:
+        """The kernel rows that the back end in use runs, and in how many places."""
+        routines = (r if self.compiled else r.for_direct for r in self._routines)
+        return dict(sum((routine.rows for routine in routines), Counter()))
 
     def before_call(self) -> None:
         """Compile once running directly has lost as much time as compiling will take."""
@@ -96,7 +103,7 @@ class Kernels:
         self._may_compile = False
         start, kernels = time.perf_counter(), []
         cached = self._is_cached()
-        if not cached and native.compiler() is None:
+        if not cached and compiler() is None:
             _warn_once("No C++ compiler was found: install g++, or name one in CXX.")
         else:
             quiet = True if cached or not self._show_progress else None  # None: unless a terminal.

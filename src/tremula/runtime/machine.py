@@ -1,13 +1,12 @@
 """A Program built for particular devices, with its state. It runs calls, all or nothing."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tremula._torch.functional import without_autograd
-from tremula.backends.cache import Cache, default_folder
+from tremula.cache import Cache, folder_for
 from tremula.errors import InputError
 from tremula.graph import Key
 from tremula.plan import Plan
@@ -47,8 +46,7 @@ class Machine:
         self.devices, self._plan = tuple(devices), plan
         self._agreement = Agreement(plan)
         self.step = step = build_step(program, plan, devices, coefficients)
-        cache_dir = plan.tuning.cache_dir
-        folder = Path(cache_dir).expanduser().absolute() if cache_dir else default_folder()
+        folder = folder_for(plan.tuning)
         self.store = Store(step.layout, folder)
         self._rounds, chunks = rounds_and_chunks(step)
         runs = {r: self._rounds * (1 if r in step.updates else chunks) for r in step.routines}
@@ -135,6 +133,7 @@ class Machine:
             segments=len(segments),
             recomputed_segments=sum(segment.recompute for segment in segments),
             devices=tuple(map(str, step.layout.devices)),
+            kernels=self.kernels.rows(),
             compile_seconds=self.kernels.compile_seconds,
             weights=placements("state"),
             optimizer_state=placements("optimizer"),

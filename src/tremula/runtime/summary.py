@@ -30,6 +30,8 @@ class Summary:
     recomputed_segments: int
     devices: tuple[str, ...]
     """The real device of each segment."""
+    kernels: Mapping[str, int]
+    """The rows of the kernel registry that run, each with the number of places where it does."""
     compile_seconds: float
     weights: Mapping[str, Placement]
     """Weights and buffers, by name."""

@@ -24,6 +24,10 @@ class TuningOptions:
         """Run pipeline stages as one graph when they all share a real device."""
         return self._tune(merge_stages=merge)
 
+    def kernels(self, use: bool = True) -> Self:
+        """Use Tremula's own kernels. Without them, all arithmetic is PyTorch's."""
+        return self._tune(kernels=use)
+
     def _tune(self, **values: Any) -> Self:
         """Check ``values`` as fields of the Plan's Tuning, and keep them."""
         raise NotImplementedError

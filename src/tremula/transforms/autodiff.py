@@ -42,7 +42,9 @@ class SegmentPass:
         self._crossings = crossings
         self._layout = layout = builder.layout
         self._lanes, self._segment = layout.lanes, layout.segments[index]
-        self._lowering = Lowering(layout.program, layout.lanes, builder.tracer, self._random)
+        self._lowering = Lowering(
+            layout.program, layout.lanes, builder.tracer, builder.chooser, self._random
+        )
         self._state: dict[str, Tensor] = {}
         self._leaves: dict[Key, Tensor] = {}
         self._results: dict[Key, Value] = {}

@@ -18,7 +18,7 @@ from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Layout
 from tremula.transforms.precision import compute_half_in_float
 from tremula.transforms.random import own_random_numbers
 from tremula.transforms.recompute import split_passes
-from tremula.transforms.routine import Builder, Routine
+from tremula.transforms.routine import Builder, Routine, chooser_for
 
 _OFF_CHIP_PIECES = 8
 """Off-chip state streams through the update in about this many pieces."""
@@ -148,9 +148,12 @@ def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Sta
             forward[segment.stage].append(builder.finish(name))
             continue
         early, late = split_passes(builder.graph(), forward_outputs, segment.recompute, index)
-        forward[segment.stage].append(Routine.of(f"forward {index}", early, device, layout))
+        forward[segment.stage].append(
+            Routine.of(f"forward {index}", early, builder.chooser, layout)
+        )
         if late.outputs:
-            backward[segment.stage].insert(0, Routine.of(f"backward {index}", late, device, layout))
+            routine = Routine.of(f"backward {index}", late, chooser_for(layout, device), layout)
+            backward[segment.stage].insert(0, routine)
     return tuple(Stage(tuple(f), tuple(b)) for f, b in zip(forward, backward, strict=True))
 
 

@@ -4,7 +4,8 @@ Most operators vectorise as they are. The table holds our own primitives, and th
 for which PyTorch's rule is missing or slow.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from torch import Tensor, fx
 from tremula._torch import collectives
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import Tracer
-from tremula.graph import Graph, Key, call, value
+from tremula.graph import Graph, Key, call, descendants, value
+from tremula.kernels import choice
+from tremula.kernels.choice import Chooser
+from tremula.kernels.rows import Match, Site, Stage
 from tremula.ops import primitives
 from tremula.plan import Grouping
-from tremula.program import RANDOM, Program
+from tremula.program import RANDOM, Program, passes_gradient
 from tremula.transforms import indexing
 from tremula.transforms.convolution import convolve
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
@@ -28,11 +32,16 @@ aten = torch.ops.aten
 
 class Lowering:
     def __init__(
-        self, program: Program, lanes: Lanes, tracer: Tracer, random: Callable[[], Value]
+        self,
+        program: Program,
+        lanes: Lanes,
+        tracer: Tracer,
+        chooser: Chooser,
+        random: Callable[[], Value],
     ) -> None:
         self.program, self.lanes, self.tracer = program, lanes, tracer
         self.watched: dict[int, Value] = {}
-        self._random = random
+        self._chooser, self._random = chooser, random
 
     def run(self, graph: Graph, load: Callable[[Key], Value]) -> dict[Key, Value]:
         def typed(key: Key) -> Value:
@@ -42,9 +51,32 @@ class Lowering:
                 x = self._random() if key == RANDOM else load(key)
             return like(x, unwrap(x).to(value(graph.inputs[key]).dtype))
 
-        return graph.run(typed, self._apply)
+        inputs = {key: typed(key) for key in graph.inputs}
+        matches = self._chooser.choose(Stage.FORWARD, self._site(graph, inputs))
+        return choice.run(graph, matches, inputs, self._apply_match, self._apply)
+
+    def _site(self, graph: Graph, inputs: Mapping[Key, Value]) -> Site:
+        def having(quality: Callable[[Value], bool]) -> list[fx.Node]:
+            return [graph.inputs[key] for key, x in inputs.items() if quality(x)]
+
+        # Our primitives may give each lane its own result, whatever their operands.
+        ours = [n for n in graph.nodes if getattr(n.target, "namespace", None) == "tremula"]
+        laned = [*having(lambda x: isinstance(x, Laned)), *ours] if self.lanes.count > 1 else []
+        leaves = having(lambda x: unwrap(x).requires_grad)
+        leaves += [node for node in ours if node.target is primitives.watch.default]
+        differentiated = descendants(leaves, passes_gradient) if torch.is_grad_enabled() else set()
+        return Site(graph, self.lanes.count, descendants(laned), differentiated)
+
+    def _apply_match(self, match: Match, inputs: list[Any], shared: list[Any]) -> list[Value]:
+        if laned_in(inputs):
+            spread = (None if x is None else self.lanes.spread(x) for x in inputs)
+            return [Laned(x) for x in choice.call_match(match, *spread, *shared)]
+        alone = (None if x is None else x.unsqueeze(0) for x in inputs)
+        return [x.squeeze(0) for x in choice.call_match(match, *alone, *shared)]
 
     def _apply(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]]
         kwargs.pop("memory_format", None)  # Layout is ours to choose.
         if "device" in kwargs:
             kwargs["device"] = self.tracer.device

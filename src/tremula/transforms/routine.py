@@ -1,15 +1,20 @@
 """Routine: one graph that a back end can run, and the builder that traces one."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tremula._torch.functional import functionalize
 from tremula._torch.tracing import Tracer
+from tremula.cache import Cache, folder_for
 from tremula.graph import Graph, Key, Spec, value
+from tremula.kernels.choice import Chooser
+from tremula.kernels.rows import Stage
 from tremula.ops import random_bits
 from tremula.transforms import shard
 from tremula.transforms.layout import Layout, at_least_float
@@ -26,14 +31,32 @@ class Routine:
     """What it reads or writes, in the order in which it is passed."""
     writes: tuple[Key, ...]
     results: tuple[Key, ...]
+    chooser: Chooser
 
     @classmethod
-    def of(cls, name: str, graph: Graph, device: torch.device, layout: Layout) -> "Routine":
+    def of(cls, name: str, graph: Graph, chooser: Chooser, layout: Layout) -> "Routine":
+        graph = chooser.rewrite(graph, Stage.ROUTINE, Stage.FUSION)
         writes = tuple(key for key in graph.outputs if key in layout.slots)
         arguments = {key: Spec.of(value(node)) for key, node in graph.inputs.items()}
         arguments |= {key: layout.slots[key].spec for key in writes}
         results = tuple(key for key in graph.outputs if key not in layout.slots)
-        return cls(name, graph, device, arguments, writes, results)
+        return cls(name, graph, chooser.device, arguments, writes, results, chooser)
+
+    @property
+    def rows(self) -> Counter[str]:
+        """The kernel rows that it runs, and in how many places."""
+        return self.chooser.chosen
+
+    @cached_property
+    def for_direct(self) -> "Routine":
+        """With the rows that only the direct back end needs."""
+        chooser = replace(self.chooser, chosen=self.rows.copy())
+        return replace(self, graph=chooser.rewrite(self.graph, Stage.DIRECT), chooser=chooser)
+
+
+def chooser_for(layout: Layout, device: torch.device) -> Chooser:
+    tuning = layout.plan.tuning
+    return Chooser(device, Cache(folder_for(tuning)), tuning.kernels)
 
 
 class Builder:
@@ -41,6 +64,7 @@ class Builder:
 
     def __init__(self, layout: Layout, device: torch.device, rounding: Key) -> None:
         self.layout, self.tracer = layout, Tracer(device)
+        self.chooser = chooser_for(layout, device)
         self.outputs: dict[Key, Tensor] = {}
         self._rounding = rounding
         self._coefficients: dict[int, _GroupCoefficients] = {}
@@ -87,7 +111,7 @@ class Builder:
         return functionalize(self.tracer.finish(self.outputs, prune=False), self.tracer.device)
 
     def finish(self, name: str) -> Routine:
-        return Routine.of(name, self.graph(), self.tracer.device, self.layout)
+        return Routine.of(name, self.graph(), self.chooser, self.layout)
 
 
 def _weight_of(key: Key) -> str:

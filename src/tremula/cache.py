@@ -18,10 +18,14 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from tremula.errors import PlanError
+
+if TYPE_CHECKING:  # The Plan imports PyTorch.
+    from tremula.plan import Tuning
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -33,6 +37,10 @@ def default_folder() -> Path:
     if chosen := os.environ.get("TREMULA_CACHE_DIR", "").strip():
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tremula"
+
+
+def folder_for(tuning: "Tuning") -> Path:
+    return Path(tuning.cache_dir).expanduser().absolute() if tuning.cache_dir else default_folder()
 
 
 def size_limit() -> int:

@@ -1,0 +1,170 @@
+"""The one pass that picks rows, and runs or rewrites a graph with them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tremula._torch.tracing import Tracer
+from tremula.cache import Cache
+from tremula.graph import Apply, Graph, Key, add_call, ancestors, call, is_view, value
+from tremula.kernels.library import BuildError, Library
+from tremula.kernels.registry import ROWS
+from tremula.kernels.rows import Match, Row, Site, Stage
+
+_LEAST_SAVING = 0.0
+_LEAST_TOTAL_SAVING = 200e-6
+"""A row that saves a graph less than this is not worth the wait for its library."""
+
+_warned: set[str] = set()
+
+
+@dataclass
+class Chooser:
+    """Picks the rows for the graphs of one device."""
+
+    device: torch.device
+    cache: Cache | None = None
+    enabled: bool = True
+    chosen: Counter[str] = field(default_factory=Counter)
+    """How many matches each row has had."""
+
+    def choose(self, stage: Stage, site: Site) -> list[Match]:
+        rows = [
+            r for r in ROWS if self.enabled and (r.stage, r.device) == (stage, self.device.type)
+        ]
+        found = {row.name: _worthwhile(row, site) for row in rows}
+        rows = self._buildable([row for row in rows if found[row.name]])
+        candidates = [(row, match) for row in rows for match in found[row.name]]
+        claimed: set[fx.Node] = set()
+        matches = {}
+        for row, match in sorted(candidates, key=lambda pair: -pair[1].saving):
+            operands = set(match.operands)
+            inside = ancestors(match.outputs, lambda node: node not in operands) - operands  # noqa: B023
+            inside = {node for node in inside if not is_view(node)} | set(match.outputs)
+            if claimed.isdisjoint(inside):
+                claimed |= inside
+                matches[match] = row.name
+        while isinstance(steps := _order(site.graph, matches), Match):
+            del matches[steps]
+        live = [step for step in steps if isinstance(step, Match)]
+        self.chosen.update(matches[match] for match in live)
+        return live
+
+    def rewrite(self, graph: Graph, *stages: Stage, unchanging: Collection[Key] = ()) -> Graph:
+        """A routine's graph with the rows of ``stages``."""
+        for stage in stages:
+            if matches := self.choose(stage, Site(graph)):
+                graph = _spliced(graph, matches, self.device)
+        return graph
+
+    def _buildable(self, rows: Sequence[Row]) -> list[Row]:
+        def failure(library: Library) -> str | None:
+            try:
+                library.load(self.cache)
+            except BuildError as error:
+                return str(error)
+            return None
+
+        libraries = list(dict.fromkeys(library for row in rows for library in row.libraries))
+        with ThreadPoolExecutor() as pool:
+            failures = dict(zip(libraries, pool.map(failure, libraries), strict=True))
+        for message in set(filter(None, failures.values())) - _warned:
+            _warned.add(message)
+            warnings.warn(f"{message} PyTorch's own operators run, more slowly.", stacklevel=2)
+        return [row for row in rows if not any(map(failures.get, row.libraries))]
+
+
+def _worthwhile(row: Row, site: Site) -> list[Match]:
+    matches = [
+        match
+        for match in row.find(site)
+        if match.saving > _LEAST_SAVING and not any(x in site.varying for x in match.shared)
+    ]
+    return matches if sum(match.saving for match in matches) > _LEAST_TOTAL_SAVING else []
+
+
+def _order(graph: Graph, matches: Iterable[Match]) -> list[fx.Node | Match] | Match:
+    """The steps that are still needed, as near to their old order as can run.
+
+    Two matches can each need a result of the other. Then this returns one, to be given up.
+    """
+    makers = {node: match for match in matches for node in match.outputs}
+
+    def needs(step: fx.Node | Match) -> list[fx.Node | Match]:
+        nodes = step.operands if isinstance(step, Match) else step.all_input_nodes
+        return [makers.get(node, node) for node in nodes if node.op != "placeholder"]
+
+    needed: set[fx.Node | Match] = set()
+    work = [makers.get(node, node) for node in graph.outputs.values()]
+    while work:
+        if (step := work.pop()) not in needed:
+            needed.add(step)
+            work += needs(step)
+    # A match runs where its last output did, unless something wants another of them sooner.
+    last = {makers.get(node, node): position for position, node in enumerate(graph.nodes)}
+    done: dict[fx.Node | Match, None] = {}
+    for start in sorted(needed.intersection(last), key=last.__getitem__):
+        path = {} if start in done else {start: iter(needs(start))}
+        while path:
+            step, waiting = next(reversed(path.items()))
+            following = next((x for x in waiting if x not in done), None)
+            if following is None:
+                done[path.popitem()[0]] = None
+            elif following in path:
+                return next(x for x in reversed(path) if isinstance(x, Match))
+            else:
+                path[following] = iter(needs(following))
+    return list(done)
+
+
+def run(
+    graph: Graph,
+    matches: Iterable[Match],
+    inputs: Mapping[Key, Any],
+    apply_match: Callable[[Match, list[Any], list[Any]], Sequence[Any]],
+    apply: Apply = call,
+) -> dict[Key, Any]:
+    """As ``Graph.run``, with ``apply_match(match, inputs, shared)`` computing the matches."""
+    values: dict[Any, Any] = {None: None} | {n: inputs[key] for key, n in graph.inputs.items()}
+    steps = _order(graph, matches)
+    assert not isinstance(steps, Match)
+    for step in steps:
+        if isinstance(step, Match):
+            given = ([values[node] for node in nodes] for nodes in (step.inputs, step.shared))
+            values.update(zip(step.outputs, apply_match(step, *given), strict=True))
+            continue
+        operands: Any = fx.map_arg((step.args, step.kwargs), values.__getitem__)
+        values[step] = apply(step, operands[0], dict(operands[1]))
+    return {key: values[node] for key, node in graph.outputs.items()}
+
+
+def call_match(match: Match, *operands: Tensor | None) -> Sequence[Tensor]:
+    result = match.function(*operands)
+    return (result,) if isinstance(result, Tensor) else result
+
+
+def _spliced(graph: Graph, matches: Sequence[Match], device: torch.device) -> Graph:
+    """Only the matches are traced. The other nodes are copied, which is far quicker."""
+    tracer = Tracer.continuing(graph, device)
+
+    def copy(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+        new = add_call(tracer.graph, node.target, args, kwargs)
+        new.meta = dict(node.meta)
+        return new
+
+    def trace(match: Match, inputs: list[Any], shared: list[Any]) -> list[fx.Node]:
+        operands = [node and value(node) for node in (*inputs, *shared)]
+        for node in filter(None, (*inputs, *shared)):
+            tracer.bind(value(node), node)
+        tracer.note = match.outputs[0].meta["note"]
+        return [tracer.node(x) for x in call_match(match, *operands)]
+
+    with tracer.active(gradients=False):
+        inputs = {key: tracer.node(x) for key, x in tracer.inputs.items()}
+        return tracer.finish_at(run(graph, matches, inputs, trace, copy))

@@ -1,0 +1,201 @@
+// Matrix products, from tiles.
+//
+// A block of the right operand is packed into panels, and stays in the second-level cache while
+// the left operand passes by, kRows rows at a time.
+#pragma once
+#include "threads.h"
+#include "tile.h"
+
+constexpr long kDepth = 384;                        // Terms summed before the result is stored.
+constexpr long kBlock = kLanes * 8 * 1024;          // Floats in a packed block.
+
+// A view with any strides.
+struct Matrix {
+  const float* data;
+  long row_step, column_step;
+
+  const float* at(long row, long column) const {
+    return data + row * row_step + column * column_step;
+  }
+  Matrix from(long row, long column) const { return {at(row, column), row_step, column_step}; }
+  Matrix transposed() const { return {data, column_step, row_step}; }
+};
+
+// Where a product goes. Its columns are adjacent, and so are the addend's.
+struct Result {
+  float* data;
+  long row_step;
+  const float* addend = nullptr;
+  long addend_step = 0;
+
+  Result from(long row, long column) const {
+    const float* moved = addend ? addend + row * addend_step + column : nullptr;
+    return {data + row * row_step + column, row_step, moved, addend_step};
+  }
+  Result accumulating() const { return {data, row_step, data, row_step}; }
+};
+
+inline long packed_size(long depth, long columns) { return depth * round_up(columns, kColumns); }
+
+// Panels of kColumns columns, each with `panel_rows` rows, of which this fills the first `depth`.
+// The last panel is padded with zeros.
+inline void pack(Matrix m, long depth, long columns, float* panels, long panel_rows) {
+  const long padded = round_up(columns, kColumns);
+  auto place = [&](long k, long n) {
+    return panels + n / kColumns * kColumns * panel_rows + k * kColumns + n % kColumns;
+  };
+  if (m.column_step == 1) {
+    for (long k = 0; k < depth; ++k) {
+      for (long n = 0; n < padded; n += kColumns) {
+        __builtin_prefetch(m.at(k + 4, n));
+        float* to = place(k, n);
+        UNROLL for (long at = 0; at < kColumns; at += kLanes) {
+          store(to + at, load(m.at(k, n + at), columns - n - at));
+        }
+      }
+    }
+    return;
+  }
+  for (long n = 0; n < padded; n += kLanes) {
+    long k = 0;
+    for (; m.row_step == 1 && n + kLanes <= columns && k + kLanes <= depth; k += kLanes) {
+      Vec square[kLanes];
+      UNROLL for (long i = 0; i < kLanes; ++i) {
+        __builtin_prefetch(m.at(k, n + i + kLanes));
+        square[i] = load(m.at(k, n + i));
+      }
+      transpose(square);
+      float* to = place(k, n);
+      UNROLL for (long i = 0; i < kLanes; ++i) store(to + i * kColumns, square[i]);
+    }
+    for (; k < depth; ++k) {
+      for (long i = 0; i < kLanes; ++i) place(k, n)[i] = n + i < columns ? *m.at(k, n + i) : 0;
+    }
+  }
+}
+
+inline void pack(Matrix m, long depth, long columns, float* panels) {
+  pack(m, depth, columns, panels, depth);
+}
+
+// result = left x panels + addend, on this thread. The panels should fit the cache.
+__attribute__((noinline)) inline void multiply_packed(
+    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
+  const float* pointers[kRows];
+  Tile t{pointers, left.column_step, panels, kColumns, depth, 1, nullptr, result.row_step};
+  t.addend_step = result.addend_step;
+  const long lines = left.column_step == 1 ? divide_up(depth, 16) : 0;
+  const long lines_per_panel = divide_up(lines, most(divide_up(columns, kColumns), 1));
+  for (long row = 0; row < rows; row += kRows) {
+    const long height = least(rows - row, kRows);
+    for (long r = 0; r < height; ++r) pointers[r] = left.at(row + r, 0);
+    for (long column = 0, line = 0; column < columns; column += kColumns) {
+      for (long end = least(line + lines_per_panel, lines); line < end; ++line) {
+        UNROLL for (long r = 0; r < kRows; ++r) {
+          __builtin_prefetch(left.at(row + kRows + r, 16 * line), 0, 2);
+        }
+      }
+      Result part = result.from(row, column);
+      t.right = panels + column * depth, t.result = part.data, t.addend = part.addend;
+      multiply(t, height, least(columns - column, kColumns));
+    }
+  }
+}
+
+// The size of each of the fewest equal pieces that are no larger than about `limit`.
+inline long piece(long size, long limit, long grain) {
+  return round_up(divide_up(size, most(divide_up(size, limit), 1)), grain);
+}
+
+// A transposed left operand would use a few numbers of each cache line that it fetches. So
+// it goes through a buffer, a strip of whole lines at a time.
+inline void multiply_strips(
+    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
+  constexpr long kStrip = 48;
+  static thread_local Scratch scratch;
+  float* strip = scratch.floats(kStrip * depth);
+  for (long row = 0; row < rows; row += kStrip) {
+    const long height = least(rows - row, kStrip);
+    for (long k = 0; k < depth; ++k) {
+      UNROLL for (long at = 0; at < kStrip; at += kLanes) {
+        if (at % 16 == 0) __builtin_prefetch(left.at(row + at, k + 8));
+        store(strip + k * kStrip + at, load(left.at(row + at, k), height - at));
+      }
+    }
+    multiply_packed(height, columns, depth, {strip, 1, kStrip}, panels, result.from(row, 0));
+  }
+}
+
+// result = left x right + addend, on this thread, for any sizes.
+inline void multiply(long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
+  static thread_local Scratch scratch;
+  const long deep = most(piece(depth, kDepth, 16), 16);
+  const long wide = piece(columns, kBlock / deep / kColumns * kColumns, kColumns);
+  float* panels = scratch.floats(packed_size(least(deep, depth), wide));
+  const bool transposed = left.row_step == 1 && left.column_step > 48;
+  for (long column = 0; column < columns; column += wide) {
+    const long width = least(columns - column, wide);
+    Result part = result.from(0, column);
+    for (long k = 0; k == 0 || k < depth; k += deep, part = part.accumulating()) {
+      const long terms = least(depth - k, deep);
+      pack(right.from(k, column), terms, width, panels);
+      auto* run = transposed ? multiply_strips : multiply_packed;
+      run(rows, width, terms, left.from(0, k), panels, part);
+    }
+  }
+}
+
+// How threads share a product: by rows, by columns, and by terms if the result is small.
+struct Grid {
+  long rows = 1, columns = 1, terms = 1;
+
+  static Grid of(long m, long n, long k, long threads) {
+    Grid best;
+    double lowest = __builtin_inf();
+    for (long terms = 1; terms <= threads; ++terms) {
+      for (long rows = 1; rows * terms <= threads; ++rows) {
+        const long columns = threads / terms / rows;
+        const double height = round_up(divide_up(m, rows), kRows), depth = divide_up(k, terms);
+        const double width = round_up(divide_up(n, columns), kColumns);
+        // In multiplications. Packing, reading and adding up partial results cost this many each.
+        const double cost = depth * (height * width + 24 * width + 8 * height) +
+                            (terms > 1 ? 64 * height * width : 0);
+        if (cost < lowest) lowest = cost, best = {rows, columns, terms};
+      }
+    }
+    return best;
+  }
+};
+
+constexpr double kMultiplicationsPerThread = 1 << 18;
+
+// As `multiply`, on all threads.
+inline void multiply_in_parallel(
+    long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
+  static thread_local Scratch scratch;
+  const long threads = threads_for(1.0 * rows * columns * depth, kMultiplicationsPerThread);
+  const Grid grid = Grid::of(rows, columns, depth, threads);
+  float* partial = scratch.floats((grid.terms - 1) * rows * columns);
+  in_parallel(grid.rows * grid.columns * grid.terms, [&](long part) {
+    const long layer = part / (grid.rows * grid.columns);
+    const Range m = share(rows, part % grid.rows, grid.rows, kRows);
+    const Range n = share(columns, part / grid.rows % grid.columns, grid.columns, kColumns);
+    const Range k = share(depth, layer, grid.terms, 16);
+    const Result to = layer ? Result{partial + (layer - 1) * rows * columns, columns} : result;
+    multiply(m.size(), n.size(), k.size(), left.from(m.begin, k.begin),
+             right.from(k.begin, n.begin), to.from(m.begin, n.begin));
+  });
+  if (grid.terms == 1) return;
+  in_parallel(threads, [&](long part) {
+    const Range m = share(rows, part, threads);
+    for (long layer = 0; layer < grid.terms - 1; ++layer) {
+      for (long row = m.begin; row < m.end; ++row) {
+        const float* from = partial + (layer * rows + row) * columns;
+        float* to = result.from(row, 0).data;
+        for (long n = 0; n < columns; n += kLanes) {
+          store(to + n, load(to + n, columns - n) + load(from + n, columns - n), columns - n);
+        }
+      }
+    }
+  });
+}

@@ -1,0 +1,92 @@
+// The innermost loop of every product: a tile of the result, summed in registers.
+//
+// The left operand is read where it lies, one number at a time, through a pointer for each row. So
+// it needs no packing, may be transposed, and may be the windows of a convolution. The right
+// operand is read as whole vectors, best from a packed panel.
+#pragma once
+#include "simd.h"
+
+constexpr long kRows = 6;
+constexpr long kVectors = kLanes == 8 ? 2 : 4;  // AVX2 has 16 registers, and the others 32.
+constexpr long kColumns = kVectors * kLanes;
+
+struct Tile {
+  const float* const* left;  // kRows pointers for each segment.
+  long left_step;            // From one term of the sum to the next.
+  const float* right;        // Each row can be read up to a whole number of vectors.
+  long right_step = kColumns;
+  long depth;  // The terms in each segment. The right operand runs on through all segments.
+  long segments = 1;
+  float* result;
+  long result_step;
+  const float* addend = nullptr;  // A bias if its step is 0. It may be the result itself.
+  long addend_step = 0;
+};
+
+template <int R, int V>
+__attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
+  Vec sums[R][V] = {};
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int at = 0; at < V * kLanes; at += 16) {
+      __builtin_prefetch(t.result + r * t.result_step + at, 1);
+    }
+  }
+  const float* right = t.right;
+  const long left_step = t.left_step, right_step = t.right_step;
+  for (long segment = 0; segment < t.segments; ++segment) {
+    const float* rows[R];
+    UNROLL for (int r = 0; r < R; ++r) rows[r] = t.left[segment * kRows + r];
+#pragma GCC unroll 2
+    for (long k = t.depth, at = 0; k > 0; --k, at += left_step, right += right_step) {
+      asm("" : "+r"(at));  // One index for all rows, not a pointer to advance for each.
+      Vec factors[V];
+      UNROLL for (int v = 0; v < V; ++v) factors[v] = load(right + v * kLanes);
+      UNROLL for (int r = 0; r < R; ++r) {
+        Vec left = splat(rows[r][at]);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += left * factors[v];
+      }
+    }
+  }
+  float* result = t.result;
+  const float* addend = t.addend;
+  const long result_step = t.result_step, addend_step = t.addend_step;
+  if (columns == V * kLanes) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        if (addend) sums[r][v] += load(addend + r * addend_step + v * kLanes);
+        store(result + r * result_step + v * kLanes, sums[r][v]);
+      }
+    }
+    return;
+  }
+  Vec spilled[R * V];
+  UNROLL for (int i = 0; i < R * V; ++i) spilled[i] = sums[i / V][i % V];
+#pragma GCC unroll 1
+  for (int i = 0; i < R * V; ++i) {
+    long r = i / V, at = i % V * kLanes;
+    if (addend) spilled[i] += load(addend + r * addend_step + at, columns - at);
+    store(result + r * result_step + at, spilled[i], columns - at);
+  }
+}
+
+// Up to kRows rows and kColumns columns.
+template <int R = kRows, int V = kVectors>
+INLINE void multiply(const Tile& t, long rows, long columns) {
+  if constexpr (R > 1) {
+    if (rows < R) return multiply<R - 1, V>(t, rows, columns);
+  }
+  if constexpr (V > 1 && R == kRows) {
+    if (columns <= (V - 1) * kLanes) return multiply<R, V - 1>(t, rows, columns);
+  } else if constexpr (V > 1) {  // Short tiles are rare, so they have fewer forms to compile.
+    if (columns < V * kLanes) {
+      Tile part = t;
+      for (long at = 0; at < columns; at += kLanes) {
+        part.right = t.right + at, part.result = t.result + at;
+        part.addend = t.addend ? t.addend + at : nullptr;
+        multiply_tile<R, 1>(part, least(columns - at, kLanes));
+      }
+      return;
+    }
+  }
+  multiply_tile<R, V>(t, columns);
+}
