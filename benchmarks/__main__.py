@@ -1,83 +1,117 @@
-"""Measures Tremula beside its peers, and prints the results as Markdown."""
+"""Measures Tremula beside its peers, and prints the results as Markdown.
+
+See also the commands benchmarks.sweep, benchmarks.curves and benchmarks.profile.
+"""
 
 import argparse
-import importlib.metadata
-import platform
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 
-from benchmarks import distributed, memory, output, scaling, speed
+from benchmarks import agreement, distributed, memory, output, processes, quick, scaling
 from benchmarks.sides import RECIPES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.speed import Race, Settings
+from benchmarks.workloads import REAL, SMALL, WORKLOADS
 
 _STUDIES = {"memory": memory.study, "distributed": distributed.study, "scaling": scaling.study}
-_QUICK = ("mlp", "resnet", "bert", "onnx-resnet-1", "call")
+_GROUPS = {"real": REAL, "small": SMALL}
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    names = [*WORKLOADS, *_STUDIES]
+    names = [*_GROUPS, *WORKLOADS, *_STUDIES]
     parser.add_argument("work", nargs="*", help=f"all by default, or some of: {', '.join(names)}")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=9, help="timings of each side (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each side (%(default)s)")
     parser.add_argument(
         "--side",
         action="append",
         choices=RECIPES,
         metavar="NAME",
-        help="only this side, and the reference; may be repeated",
+        help="only this; may be repeated",
     )
-    parser.add_argument("--quick", action="store_true", help="only check that results agree")
-    parser.add_argument("--caches", type=Path, help="keep compiled code here; reruns are not cold")
+    parser.add_argument(
+        "--compiled",
+        action="store_true",
+        help="add Tremula's compiled back end to the real sizes, where it compiles for minutes",
+    )
+    parser.add_argument("--quick", action="store_true", help="only check that shrunken work agrees")
+    parser.add_argument(
+        "--caches", type=Path, help="keep and reuse compiled code here; first calls are not timed"
+    )
+    parser.add_argument("--prepare", action="store_true", help="only fill --caches")
+    parser.add_argument(
+        "--results", type=Path, help="write results.md and results.json in this folder as they come"
+    )
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG or PNG file")
     args = parser.parse_args()
     if unknown := [name for name in args.work if name not in names]:
         parser.error(f"unknown work {', '.join(unknown)}: choose from {', '.join(names)}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.prepare and not args.caches:
+        parser.error("--prepare needs --caches")
+    if args.quick and (args.side or args.compiled or args.prepare or args.results or args.chart):
+        parser.error("--quick takes only names of work, --device and --caches")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU that PyTorch can use")
-    if args.device == "cuda" and not _STUDIES.keys().isdisjoint(args.work):
-        parser.error(f"{', '.join(_STUDIES)} measure a CPU: leave out --device cuda")
-    args.work = args.work or (
-        _QUICK if args.quick else names if args.device == "cpu" else WORKLOADS
-    )
+    studies = args.device == "cpu" and not args.quick and not args.prepare
+    if not studies and not _STUDIES.keys().isdisjoint(args.work):
+        parser.error(f"{', '.join(_STUDIES)} take none of --device cuda, --quick and --prepare")
+    everything = quick.NAMES if args.quick else [*WORKLOADS, *(_STUDIES if studies else ())]
+    args.work = [name for word in args.work or everything for name in _GROUPS.get(word, [word])]
     return args
 
 
-def _sides(workload: str, args: argparse.Namespace) -> list[str]:
-    sides = WORKLOADS[workload].sides
-    if args.side:
-        return [side for side in sides if side in args.side or side == sides[1]]
-    if args.quick:  # Each side's code runs once, and none of the slow compilations.
-        slow = ("Tremula, compiled", "eager, channels first", "JAX, one batch")
-        peers = ("torch.compile",) if workload != "mlp" else ()
-        return [side for side in sides if not side.startswith((*slow, *peers))]
-    return list(sides)
+def _sides(name: str, args: argparse.Namespace) -> list[str]:
+    sides = list(WORKLOADS[name].sides)
+    if name in REAL and (args.compiled or "Tremula, compiled" in (args.side or ())):
+        sides.insert(1, "Tremula, compiled")
+    return [side for side in sides if not args.side or side in args.side]
+
+
+def _measure(name: str, args: argparse.Namespace, caches: Path, report: output.Report) -> None:
+    if name in _STUDIES:
+        # The study of compile times needs empty caches.
+        with tempfile.TemporaryDirectory() as empty:
+            folder = Path(empty) if name == "scaling" else caches / name
+            return report.add_text(name, _STUDIES[name](folder, args.rounds))
+    if obstacle := WORKLOADS[name].obstacle(args.device):
+        return report.add_note(name, f"skipped, because {obstacle}")
+    if not (sides := _sides(name, args)):
+        return report.add_note(name, "skipped, because it has none of those sides")
+    race = Race(
+        name, WORKLOADS[name], Settings(caches, bool(args.caches), args.device, args.rounds)
+    )
+    if not args.prepare:
+        return report.add_race(name, race.run(sides))
+    failures = [f"{m.side}: {m.failure}" for m in race.prepare(sides) if m.failure]
+    report.add_note(name, "\n".join(failures) or "prepared", failed=bool(failures))
 
 
 def main() -> None:
-    args, results = _arguments(), {}
-    processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    machine = torch.cuda.get_device_name() if args.device == "cuda" else processor
-    versions = (f"{n} {importlib.metadata.version(n)}" for n in ("torch", "jax", "onnxruntime"))
-    print(f"{machine}, {torch.get_num_threads()} threads; {', '.join(versions)}\n", flush=True)
+    args = _arguments()
+    report = output.Report(args.device, args.results)
     with tempfile.TemporaryDirectory() as scratch:
         caches = (args.caches or Path(scratch)).absolute()
         for name in args.work:
-            if name in _STUDIES:
-                print(_STUDIES[name](caches / name, args.rounds), flush=True)
-                continue
-            sides, rounds = _sides(name, args), 0 if args.quick else args.rounds
-            results[name] = speed.race(name, sides, args.device, rounds, caches, args.quick)
-            if args.quick:
-                print(f"{WORKLOADS[name].title}: {'; '.join(sides)} agree", flush=True)
-            else:
-                print(output.speed_table(name, results[name]), flush=True)
-    if args.chart and results and not args.quick:
-        output.chart(results, args.chart)
+            start = time.perf_counter()
+            try:
+                if args.quick:
+                    quick.check(name, args.device, caches, report)
+                else:
+                    _measure(name, args, caches, report)
+            except (processes.Failure, agreement.Disagreement) as failure:
+                report.add_note(name, str(failure), failed=True)
+            print(f"({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr, flush=True)
+    print(output.summary(report.races))
+    if args.chart and report.races:
+        output.chart(report.races, args.chart)
+    if report.failed:
+        raise SystemExit(f"Failed: {', '.join(report.failed)}")
 
 
 if __name__ == "__main__":

@@ -5,14 +5,13 @@ import statistics
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from benchmarks import processes
+from benchmarks import agreement, processes
 from benchmarks.memory import instances
 from benchmarks.output import milliseconds, spread, table
-from benchmarks.sides.side import Changes
+from benchmarks.sides.side import Changes, Result
 from benchmarks.workload import MOMENTUM
 from benchmarks.workloads import WORKLOADS
 
@@ -61,10 +60,9 @@ class Instance:
         self._call(*self._data)
         return time.perf_counter() - start
 
-    def result(self) -> np.ndarray:
+    def result(self) -> Result:
         self.timed()
-        self.timed()
-        return self._changes.of(self._model.state_dict())
+        return {"change": self._changes.of_weights(self._model.state_dict())}
 
 
 def _ask_all(group: list[processes.Remote], method: str) -> list:
@@ -79,14 +77,14 @@ def study(caches: Path, rounds: int) -> str:
     with contextlib.ExitStack() as stack:
         groups = {side: instances(stack, 2, environment, Instance, side) for side in _SIDES}
         results = {side: _ask_all(group, "result")[0] for side, group in groups.items()}
+        for group in groups.values():
+            _ask_all(group, "timed")  # DDP rebuilds its buckets in its second step.
         for _ in range(rounds):
             for side, group in groups.items():
                 seconds[side].append(max(_ask_all(group, "timed")))
     rows, ours = [], statistics.median(seconds["Tremula"])
     for side, times in seconds.items():
-        error = np.linalg.norm(results[side] - results["DDP"]) / np.linalg.norm(results["DDP"])
-        if not error <= _WORKLOAD.tolerance:
-            raise SystemExit(f"distributed: the result of {side} is off by {error:.2g}.")
+        agreement.check(_WORKLOAD, results[side], agreement.Reference(*[results["DDP"]] * 2))
         median = statistics.median(times)
         rows.append((side, milliseconds(median), spread(times), f"{median / ours:.2f}"))
     heads = ("side", "ms a call", "spread", "time over ours")

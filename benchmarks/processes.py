@@ -1,11 +1,13 @@
 """Each measurement has a process of its own, so that memory and caches are its alone."""
 
+import contextlib
 import ctypes
 import gc
 import multiprocessing
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -14,6 +16,11 @@ from typing import Any
 from unittest import mock
 
 MB = 2**20
+_STARTING = threading.Lock()
+
+
+class Failure(Exception):
+    """A measurement's process raised an error, or died."""
 
 
 class Remote:
@@ -25,17 +32,22 @@ class Remote:
         context = multiprocessing.get_context("spawn")
         self._pipe, other_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(other_end, make, arguments))
-        with mock.patch.dict(os.environ, environment):
+        with _STARTING, mock.patch.dict(os.environ, environment):
             self._process.start()
         other_end.close()
 
     def send(self, method: str, *arguments: object) -> None:
-        self._pipe.send((method, arguments))
+        with contextlib.suppress(ConnectionError):  # `receive` says what went wrong.
+            self._pipe.send((method, arguments))
 
     def receive(self) -> Any:
-        failure, result = self._pipe.recv()
+        try:
+            failure, result = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join(10)
+            raise Failure(f"The process ended with status {self._process.exitcode}.") from None
         if failure:
-            raise RuntimeError(f"A measurement failed:\n{failure}")
+            raise Failure(failure)
         return result
 
     def ask(self, method: str, *arguments: object) -> Any:

@@ -12,11 +12,14 @@ import torch
 from benchmarks.output import milliseconds
 from benchmarks.sides import RECIPES
 from benchmarks.workloads import WORKLOADS
+from benchmarks.zoo import ZOO
+
+_WORK = WORKLOADS | ZOO
 
 
 def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.profile", description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=_WORK)
     parser.add_argument("--batch", type=int, help="samples in a micro-batch")
     parser.add_argument("--layers", type=int, help="of a transformer or a recurrent model")
     parser.add_argument("--vocabulary", type=int, help="rows of the embedding table")
@@ -28,7 +31,7 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(words)
     given = {name: getattr(args, name) for name in ("layers", "vocabulary")}
     args.sizes = {name: size for name, size in given.items() if size is not None}
-    if unknown := args.sizes.keys() - WORKLOADS[args.workload].sizes.keys():
+    if unknown := args.sizes.keys() - _WORK[args.workload].sizes.keys():
         parser.error(f"{args.workload} has no --{unknown.pop()}")
     if args.steps < 1:
         parser.error("--steps must be at least 1")
@@ -43,6 +46,7 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 def by_operator(call: Callable[[], object], top: int, shapes: bool = False) -> str:
     """Each operator's own time in one call, without that of the operators that it calls."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=shapes) as profiler:
         total = seconds_of(call)
@@ -61,8 +65,7 @@ def by_operator(call: Callable[[], object], top: int, shapes: bool = False) -> s
 def main(words: Sequence[str] | None = None) -> None:
     args = _arguments(words)
     os.environ["TREMULA_BACKEND"] = "direct"
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
-    workload = WORKLOADS[args.workload].resized(**args.sizes)
+    workload = _WORK[args.workload].resized(**args.sizes)
     workload = replace(workload, micro_batch=args.batch or workload.micro_batch)
     ours, peer = workload.sides[:2] if workload.sides[1] != "eager" else ("Tremula", "eager")
     calls = {}

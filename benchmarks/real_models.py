@@ -73,7 +73,7 @@ def bert(layers: int, vocabulary: int) -> OwnLoss:
     return OwnLoss(transformers.BertForMaskedLM(config))
 
 
-def vit_tiny(layers: int, image_size: int = 224) -> OwnLoss:
+def vit_tiny(layers: int, image_size: int) -> OwnLoss:
     import transformers
 
     config = transformers.ViTConfig(

@@ -32,6 +32,20 @@ def masked_text(shape: tuple[int, ...], vocabulary: int) -> Batch:
     return words.masked_fill(hidden, 103), words.masked_fill(~hidden, IGNORED)
 
 
+def _remove_dropout(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout) or type(layer).__name__ == "StochasticDepth":
+            layer.p = 0.0
+
+
+def _remove_kinks(model: nn.Module) -> None:
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.ReLU | nn.ReLU6):
+            model.set_submodule(name, nn.SiLU())
+        elif isinstance(layer, nn.MaxPool2d):
+            model.set_submodule(name, nn.AvgPool2d(layer.kernel_size, layer.stride, layer.padding))
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
@@ -58,12 +72,24 @@ class Workload:
     whole_step: bool = False
     """``torch.compile`` takes in the optimiser too, which pays where a step is short."""
     bfloat16: bool = False
-    tolerance: float = 0.02
+    dropout: bool = False
+    """Whether the model draws random numbers."""
+    kinks: bool = False
+    """Whether it has ReLU, max pooling or the like."""
+    calm: bool = False
+    """Turns its random numbers off."""
+    smooth: bool = False
+    """Replaces its kinks by smooth functions."""
 
     def model(self) -> nn.Module:
         assert self.build is not None
         torch.manual_seed(0)
-        return self.build(**self.sizes).train(self.optimizer is not None)
+        model = self.build(**self.sizes).train(self.optimizer is not None)
+        if self.calm:
+            _remove_dropout(model)
+        if self.smooth:
+            _remove_kinks(model)
+        return model
 
     def data(self, number: int = 0) -> Batch:
         """One call's inputs and labels."""

@@ -7,9 +7,9 @@ from benchmarks import models, real_models
 from benchmarks.workload import Workload, masked_text, text, tokens
 
 
-def _images(title: str, name: str, batch: int) -> Workload:
+def _images(title: str, name: str, batch: int, **traits: bool) -> Workload:
     build = partial(real_models.from_torchvision, name)
-    return Workload(f"{title}, 224x224, batch {batch}", build, (3, 224, 224), batch)
+    return Workload(f"{title}, 224x224, batch {batch}", build, (3, 224, 224), batch, **traits)
 
 
 def _llama(title: str, **settings: bool) -> Workload:
@@ -41,10 +41,10 @@ def _embedding(title: str, optimizer: str, rate: float, repeats: int) -> Workloa
 
 
 REAL = {
-    "resnet18-224": _images("ResNet-18", "resnet18", 16),
-    "resnet50": _images("ResNet-50", "resnet50", 16),
-    "mobilenetv2": _images("MobileNetV2", "mobilenet_v2", 32),
-    "efficientnet-b0": _images("EfficientNet-B0", "efficientnet_b0", 32),
+    "resnet18-224": _images("ResNet-18", "resnet18", 16, kinks=True),
+    "resnet50": _images("ResNet-50", "resnet50", 16, kinks=True),
+    "mobilenetv2": _images("MobileNetV2", "mobilenet_v2", 32, kinks=True, dropout=True),
+    "efficientnet-b0": _images("EfficientNet-B0", "efficientnet_b0", 32, dropout=True),
     "llama": _llama("all weights"),
     "llama-lora": _llama("LoRA", lora=True),
     "llama-bf16": replace(_llama("bfloat16 autocast", autocast=True), bfloat16=True),
@@ -55,6 +55,7 @@ REAL = {
         micro_batch=4,
         sizes={"layers": 12, "vocabulary": 30522},
         draw=masked_text,
+        dropout=True,
         optimizer="adamw",
         rate=1e-4,
     ),
@@ -63,7 +64,7 @@ REAL = {
         real_models.vit_tiny,
         (3, 224, 224),
         micro_batch=16,
-        sizes={"layers": 12},
+        sizes={"layers": 12, "image_size": 224},
         optimizer="adamw",
         rate=1e-4,
     ),
@@ -98,7 +99,6 @@ def _onnx(family: str, batch: int) -> Workload:
         family=family,
         optimizer=None,
         repeats=8 if batch == 1 else 1,
-        tolerance=1e-4,
     )
     return workload if family == "resnet" else replace(workload, build=None, draw=tokens)
 
@@ -111,6 +111,7 @@ SMALL = {
         micro_batch=8,
         sides=(*_OURS, *_PEERS),
         family="mlp",
+        kinks=True,
         iterations=1000,
         whole_step=True,
         rate=0.001,
@@ -124,7 +125,7 @@ SMALL = {
         family="resnet",
         accumulation=16,
         whole_step=True,
-        tolerance=0.05,
+        kinks=True,
     ),
     "bert": Workload(
         "BERT-mini, LAMB, 2 x 16, 4 stages",
@@ -146,8 +147,8 @@ SMALL = {
         (3, 32, 32),
         micro_batch=64,
         whole_step=True,
-        sides=(*_OURS, "eager, channels first", "torch.compile"),
-        tolerance=0.15,  # BatchNorm of 1x1 maps magnifies rounding, in every side.
+        sides=(*_OURS, "torch.compile"),
+        kinks=True,
     ),
     **{
         f"onnx-{family}-{batch}": _onnx(family, batch)
@@ -162,7 +163,6 @@ SMALL = {
         sides=(*_OURS, "torch.compile"),
         optimizer=None,
         repeats=1000,
-        tolerance=1e-4,
     ),
 }
 

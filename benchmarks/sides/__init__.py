@@ -14,6 +14,8 @@ class Recipe:
     options: dict[str, object]
     one_batch: bool = False
     compiles: bool = True
+    slack: float = 0.0
+    """Error that is allowed for a lower precision than the workload's."""
 
     def prepare(self, workload: Workload, device: str) -> Callable[[], Side]:
         module = __import__(f"{__name__}.{self.module}", fromlist=["prepare"])
@@ -24,7 +26,7 @@ class Recipe:
 RECIPES = {
     "Tremula": Recipe("with_poptorch", {"default": True}, compiles=False),
     "Tremula, compiled": Recipe("with_poptorch", {}),
-    "Tremula, 16.16": Recipe("with_poptorch", {"half": True}),
+    "Tremula, 16.16": Recipe("with_poptorch", {"half": True}, slack=0.2),
     "Tremula, PopART": Recipe("with_popart", {}),
     "eager": Recipe("with_torch", {}, compiles=False),
     "eager, channels first": Recipe("with_torch", {"channels_last": False}, compiles=False),

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from benchmarks.sides import jax_models
-from benchmarks.sides.side import Changes, Side
+from benchmarks.sides.side import Changes, Result, Side, sketches
 from benchmarks.workload import BETAS, DECAY, EPS, MOMENTUM, Workload
 
 Tree = Any
@@ -61,12 +61,12 @@ def _training_call(workload: Workload) -> Callable[[Tree, Tree], Tree]:
 
 
 def prepare(workload: Workload, device: str) -> Callable[[], Side]:
-    network, (x, labels) = workload.model().network, workload.data()
+    model, (x, labels) = workload.model(), workload.data()
     grid = (workload.iterations, workload.accumulation, workload.micro_batch)
     x = x.movedim(1, -1) if x.dim() == 4 else x
     batches = [data.unflatten(0, grid).contiguous().numpy() for data in (x, labels)]
-    changes, state = Changes(network), {}
-    for name, weight in network.named_parameters():
+    changes, state = Changes(model), {}
+    for name, weight in model.network.named_parameters():
         stored = weight.detach().numpy().transpose(jax_models.axes(name, weight.dim()))
         zeros = [np.zeros_like(stored)] * (1 if workload.optimizer == "momentum" else 2)
         state[name] = tuple(map(jnp.array, [stored, *zeros]))
@@ -78,13 +78,18 @@ def prepare(workload: Workload, device: str) -> Callable[[], Side]:
             nonlocal state
             state, _ = jax.block_until_ready(train(state, batches))
 
-        def result() -> np.ndarray:
-            return changes.of(
-                {
-                    name: weight.transpose(np.argsort(jax_models.axes(name, weight.ndim)))
-                    for name, (weight, *_) in state.items()
-                }
-            )
+        def stored(slot: int) -> dict[str, np.ndarray]:
+            arrays = {name: np.asarray(slots[slot]) for name, slots in state.items()}
+            return {
+                f"network.{name}": x.transpose(np.argsort(jax_models.axes(name, x.ndim)))
+                for name, x in arrays.items()
+            }
+
+        def result(_: None) -> Result:
+            return {
+                "change": changes.of_weights(stored(0)),
+                "gradient": sketches(stored(1).items()),
+            }
 
         return Side(call, result)
 

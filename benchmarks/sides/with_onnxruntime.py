@@ -6,7 +6,7 @@ import onnxruntime
 import torch
 
 from benchmarks.sides.onnx_files import model_and_inputs
-from benchmarks.sides.side import Side
+from benchmarks.sides.side import Side, output_result
 from benchmarks.workload import Workload
 
 
@@ -20,6 +20,6 @@ def prepare(workload: Workload, device: str) -> Callable[[], Side]:
 
     def start() -> Side:
         session = onnxruntime.InferenceSession(model, options, [provider])
-        return Side(lambda: session.run(None, inputs), lambda: session.run(None, inputs)[0].ravel())
+        return Side(lambda: session.run(None, inputs)[0], output_result, lambda: len(model))
 
     return start

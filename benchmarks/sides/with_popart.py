@@ -7,7 +7,7 @@ import onnx
 
 import popart
 from benchmarks.sides.onnx_files import model_and_inputs
-from benchmarks.sides.side import Changes, Side
+from benchmarks.sides.side import Changes, Result, Side, output_result
 from benchmarks.workload import BETAS, DECAY, EPS, Workload
 
 
@@ -18,7 +18,7 @@ def _lamb(rate: float) -> popart.Adam:
         "defaultBeta2": BETAS[1],
         "defaultEps": EPS,
         "defaultWeightDecay": DECAY,
-        "maxWeightNorm": 65500.0,
+        "defaultMaxWeightNorm": 65500.0,
     }
     return popart.Adam({k: (v, True) for k, v in values.items()}, mode=popart.AdamMode.LambNoBias)
 
@@ -55,15 +55,16 @@ def prepare(workload: Workload, device: str) -> Callable[[], Side]:
         anchors = session.initAnchorArrays()
         step = popart.PyStepIO(inputs, anchors)
 
-        def result() -> np.ndarray:
+        def result(_: None) -> Result:
             if changes is None:
-                return anchors[output].ravel()
+                return output_result(anchors[output])
             initializers = onnx.load_from_string(model).graph.initializer
             weights = {w.name: np.empty(w.dims, np.float32) for w in initializers}
             session.weightsToHost()
             session.readWeights(popart.PyWeightsIO(weights))
-            return changes.of(weights)
+            return {"change": changes.of_weights(weights)}
 
-        return Side(lambda: session.run(step), result)
+        copies = 1 if changes is None else 3  # The weights, and LAMB's two moments.
+        return Side(lambda: session.run(step), result, lambda: copies * len(model))
 
     return start

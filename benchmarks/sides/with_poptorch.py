@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 import poptorch
-from benchmarks.sides.side import Changes, Side
+from benchmarks.sides.side import Changes, Result, Side, output_result, sketches
 from benchmarks.workload import BETAS, DECAY, EPS, MOMENTUM, Workload
 
 
@@ -28,6 +28,11 @@ def make_optimizer(workload: Workload, model: torch.nn.Module, half: bool = Fals
     )
 
 
+def _state_bytes(wrapper: poptorch.PoplarExecutor) -> int:
+    summary = wrapper.summary()
+    return sum(x.nbytes for x in (*summary.weights.values(), *summary.optimizer_state.values()))
+
+
 def prepare(
     workload: Workload, device: str, default: bool = False, half: bool = False
 ) -> Callable[[], Side]:
@@ -45,11 +50,24 @@ def prepare(
     def train() -> Side:
         options.Training.gradientAccumulation(workload.accumulation)
         options.Precision.enableStochasticRounding(half)
-        trainer = poptorch.trainingModel(model, options, make_optimizer(workload, model, half))
-        return Side(lambda: trainer(*next(stream)), lambda: changes.of(trainer.state_dict()))
+        optimizer = make_optimizer(workload, model, half)
+        trainer = poptorch.trainingModel(model, options, optimizer)
+
+        def result(loss: torch.Tensor) -> Result:
+            trainer.copyWeightsToHost()
+            found = changes.of_model(model, loss if workload.accumulation == 1 else None)
+            if half:  # An update is a few roundings of a half-precision weight, at random.
+                del found["change"]
+            state = optimizer.state_dict()["ipu_state"]
+            optimizer._ipu_state = None  # That copy would count as memory from now on.
+            parts = ((*key.partition("___"), tensor) for key, tensor in state.items())
+            moments = sketches((name, x) for kind, _, name, x in parts if kind in ("Accl", "Accl1"))
+            return found | {"gradient": moments}
+
+        return Side(lambda: trainer(*next(stream)), result, lambda: _state_bytes(trainer))
 
     def infer() -> Side:
         wrapper = poptorch.inferenceModel(model, options)
-        return Side(lambda: wrapper(x), lambda: wrapper(x).numpy().ravel())
+        return Side(lambda: wrapper(x), output_result, lambda: _state_bytes(wrapper))
 
     return train if workload.optimizer else infer

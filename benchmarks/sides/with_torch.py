@@ -1,4 +1,4 @@
-"""PyTorch, eager with its fused optimisers, or with the whole step under ``torch.compile``."""
+"""PyTorch with its fused optimisers: eager, or with the model or the whole step compiled."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,14 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.sides.side import Changes, Side
+from benchmarks.sides.side import Changes, Result, Side, output_result, sketches
 from benchmarks.workload import BETAS, DECAY, EPS, MOMENTUM, Workload
 
 Update = Callable[[Sequence[Tensor]], None]
 Step = Callable[[Tensor, Tensor], Tensor]
+Moments = Callable[[], Sequence[Tensor]]
+"""The optimiser's first moment of each weight that trains."""
 
 
-def _sgd(weights: list[Tensor], rate: float) -> Update:
+def _trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def _sgd(weights: list[Tensor], rate: float) -> tuple[Update, Moments]:
     velocities = [torch.zeros_like(weight) for weight in weights]
 
     @torch.no_grad()
@@ -23,10 +29,10 @@ def _sgd(weights: list[Tensor], rate: float) -> Update:
         torch._foreach_add_(velocities, gradients)
         torch._foreach_add_(weights, velocities, alpha=-rate)
 
-    return update
+    return update, lambda: velocities
 
 
-def _lamb(weights: list[Tensor], rate: float) -> Update:
+def _lamb(weights: list[Tensor], rate: float) -> tuple[Update, Moments]:
     """PyTorch has no LAMB, so this is it in ``foreach`` operators."""
     means, squares = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
 
@@ -43,45 +49,49 @@ def _lamb(weights: list[Tensor], rate: float) -> Update:
         torch._foreach_mul_(steps, [torch.where(w * s > 0, w / s, 1.0) for w, s in norms])
         torch._foreach_add_(weights, steps, alpha=-rate)
 
-    return update
+    return update, lambda: means
 
 
-def _eager_step(workload: Workload, model: nn.Module) -> Step:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    count = workload.accumulation
-    if workload.optimizer == "momentum":
-        update = torch.optim.SGD(weights, workload.rate, MOMENTUM, fused=True).step
-    elif workload.optimizer == "adamw":
-        update = torch.optim.AdamW(weights, workload.rate, BETAS, EPS, DECAY, fused=True).step
-    elif workload.optimizer == "sgd":  # The fused form takes no sparse gradients.
-        update = torch.optim.SGD(weights, workload.rate).step
+def _optimizer(workload: Workload, weights: list[Tensor]) -> tuple[Callable[[], None], Moments]:
+    if workload.optimizer == "lamb":
+        update, moments = _lamb(weights, workload.rate)
+        return lambda: update([weight.grad for weight in weights]), moments
+    if workload.optimizer == "sgd":  # The fused form takes no sparse gradients.
+        return torch.optim.SGD(weights, workload.rate).step, list
+    if workload.optimizer == "adamw":
+        optimizer = torch.optim.AdamW(weights, workload.rate, BETAS, EPS, DECAY, fused=True)
     else:
-        lamb = _lamb(weights, workload.rate)
+        optimizer = torch.optim.SGD(weights, workload.rate, MOMENTUM, fused=True)
+    slot = "exp_avg" if workload.optimizer == "adamw" else "momentum_buffer"
+    return optimizer.step, lambda: [optimizer.state[w].get(slot, torch.zeros(1)) for w in weights]
 
-        def update() -> None:
-            lamb([weight.grad for weight in weights])
+
+def _eager_step(workload: Workload, model: nn.Module) -> tuple[Step, Moments]:
+    weights, count = list(_trained(model).values()), workload.accumulation
+    update, moments = _optimizer(workload, weights)
 
     def step(xs: Tensor, labels: Tensor) -> Tensor:
-        for weight in weights:
-            weight.grad = None
         for batch in zip(xs, labels, strict=True):
             loss = model(*batch)
             (loss / count if count > 1 else loss).backward()
         update()
+        for weight in weights:
+            weight.grad = None
         return loss.detach()
 
-    return step
+    return step, moments
 
 
 def _compile(function: Callable[..., Any], device: str, whole: bool = True) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = whole
-    options = {"triton.cudagraphs": True} if device == "cuda" else {"cpp_wrapper": True}
+    # The C++ wrapper saves microseconds an operator. A deep model's takes many minutes to build.
+    options = {"triton.cudagraphs": True} if device == "cuda" else {"cpp_wrapper": whole}
     return torch.compile(function, fullgraph=whole, dynamic=False, options=options)
 
 
-def _compiled_step(workload: Workload, model: nn.Module, device: str) -> Step:
+def _compiled_step(workload: Workload, model: nn.Module, device: str) -> tuple[Step, Moments]:
     weights, count = list(model.parameters()), workload.accumulation
-    update = (_sgd if workload.optimizer == "momentum" else _lamb)(weights, workload.rate)
+    update, moments = (_sgd if workload.optimizer == "momentum" else _lamb)(weights, workload.rate)
     totals = [torch.zeros_like(weight) for weight in weights if count > 1]
 
     def whole(x: Tensor, labels: Tensor) -> Tensor:
@@ -108,13 +118,20 @@ def _compiled_step(workload: Workload, model: nn.Module, device: str) -> Step:
         finish()
         return loss
 
-    return step
+    return step, moments
 
 
 def prepare(
-    workload: Workload, device: str, compiled: bool = False, channels_last: bool = True
+    workload: Workload,
+    device: str,
+    compiled: bool = False,
+    channels_last: bool = True,
+    double: bool = False,
 ) -> Callable[[], Side]:
     model, batches = workload.model().to(device), workload.batches()
+    if double:
+        model = model.double()
+        batches = [(x.double() if x.is_floating_point() else x, y) for x, y in batches]
     if channels_last and len(workload.sample) == 3:
         model = model.to(memory_format=torch.channels_last)
         batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
@@ -127,9 +144,10 @@ def prepare(
 
     def train() -> Side:
         if compiled and workload.whole_step:
-            step = _compiled_step(workload, model, device)
+            step, moments = _compiled_step(workload, model, device)
         else:
-            step = _eager_step(workload, _compile(model, device, False) if compiled else model)
+            forward = _compile(model, device, whole=False) if compiled else model
+            step, moments = _eager_step(workload, forward)
 
         def call() -> float:
             batches = (data.to(device).unflatten(0, grid) for data in next(stream))
@@ -137,12 +155,16 @@ def prepare(
                 loss = step(*batch)
             return loss.item()
 
-        return Side(call, lambda: changes.of(model.state_dict()))
+        def result(loss: float) -> Result:
+            found = changes.of_model(model, loss if workload.accumulation == 1 else None)
+            return found | {"gradient": sketches(zip(_trained(model), moments(), strict=False))}
+
+        return Side(call, result)
 
     def infer() -> Side:
-        torch.set_grad_enabled(False)
+        model.requires_grad_(False)
         forward = _compile(model, device) if compiled else model
         call = (lambda: forward(x)) if device == "cpu" else (lambda: forward(x.to(device)).cpu())
-        return Side(call, lambda: call().numpy().ravel())
+        return Side(call, output_result)
 
     return train if workload.optimizer else infer

@@ -8,12 +8,17 @@ import torch
 import poptorch
 
 
-def create(args: Namespace, network: torch.nn.Module) -> torch.optim.Optimizer:
+def parameter_groups(args: Namespace, network: torch.nn.Module) -> list[dict[str, object]]:
+    """Biases and the scales of norms do not decay."""
     weights = list(network.parameters())
-    groups = [
+    return [
         {"params": [w for w in weights if w.ndim > 1], "weight_decay": args.weight_decay},
         {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
     ]
+
+
+def create(args: Namespace, network: torch.nn.Module) -> torch.optim.Optimizer:
+    groups = parameter_groups(args, network)
     scale = loss_scale(args, epoch=1)
     common = {"lr": args.lr, "loss_scaling": scale}
     if args.optimizer in ("adamw", "lamb"):
