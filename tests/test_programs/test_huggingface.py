@@ -12,6 +12,7 @@ import transformers
 import poptorch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "huggingface" / "finetune_gpt2.py"
+SMOLLM2 = EXAMPLE.with_name("finetune_smollm2.py")
 WORDS, LENGTH, ACCUMULATION, MICRO_BATCH, STEPS = 40, 8, 9, 2, 8
 ADAMW = {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.01}
 
@@ -95,15 +96,17 @@ def test_a_pipeline_with_tied_embeddings_follows_eager_training(make, merged):
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
-def test_the_example_saves_what_eager_training_gives(tmp_path, capsys):
-    reference = gpt2()
-    reference.save_pretrained(tmp_path / "start")
+def save_with_tokenizer(model, folder):
+    model.save_pretrained(folder)
     words = tokenizers.models.WordLevel({str(n): n for n in range(WORDS)}, "0")
     splitter = tokenizers.Tokenizer(words)
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(
-        tmp_path / "start"
-    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(folder)
+
+
+def test_the_example_saves_what_eager_training_gives(tmp_path, capsys):
+    reference = gpt2()
+    save_with_tokenizer(reference, tmp_path / "start")
     tokens = torch.arange(ACCUMULATION * LENGTH) % WORDS
     (tmp_path / "text").write_text(" ".join(map(str, tokens.tolist())))
 
@@ -118,3 +121,47 @@ def test_the_example_saves_what_eager_training_gives(tmp_path, capsys):
     assert printed == pytest.approx(expected, abs=2e-3)
     saved = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "end")
     torch.testing.assert_close(saved(**batch).loss, reference(**batch).loss, rtol=0, atol=1e-3)
+
+
+def llama():
+    config = transformers.LlamaConfig(
+        vocab_size=WORDS,
+        hidden_size=24,
+        intermediate_size=40,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        num_key_value_heads=1,
+        max_position_embeddings=LENGTH,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def test_the_smollm2_example_follows_its_plain_loop(tmp_path, capsys):
+    save_with_tokenizer(llama().bfloat16(), tmp_path / "start")
+    (tmp_path / "text").write_text(" ".join(str(n % WORDS) for n in range(7 * LENGTH)))
+    main, curves = runpy.run_path(str(SMOLLM2))["main"], []
+    flags = ["text", "--model=start", "--steps=8", "--batch=2", f"--length={LENGTH}"]
+    for more in (["--output=ours"], ["--output=plain", "--eager"]):
+        main([*flags, "--learning-rate=1e-2", *more])
+        curves.append([float(line.split()[3]) for line in capsys.readouterr().out.splitlines()])
+
+    assert len(curves[0]) == 8 and curves[0][-1] < curves[0][0] - 0.3
+    assert curves[0] == pytest.approx(curves[1], abs=1e-3)
+    ours, plain = map(transformers.AutoModelForCausalLM.from_pretrained, ("ours", "plain"))
+    tokens = torch.arange(LENGTH)[None]
+    torch.testing.assert_close(ours(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["missing"], "Cannot read missing"),
+        (["--length=1000000"], "Use a longer text"),
+        ([f"--length={LENGTH + 1}"], f"takes {LENGTH} tokens at most"),
+    ],
+)
+def test_the_smollm2_example_explains_bad_input(tmp_path, flags, message):
+    save_with_tokenizer(llama(), tmp_path / "start")
+    with pytest.raises(SystemExit, match=message):
+        runpy.run_path(str(SMOLLM2))["main"](["--model=start", *flags])
