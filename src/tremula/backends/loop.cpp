@@ -6,8 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "blocks.h"
-
 using Handle = void*;  // An owning pointer to a tensor. A routine frees those that it is given.
 using Entry = void (*)(Handle* inputs, Handle* outputs);
 using FlatEntry = void (*)(void** addresses);
@@ -53,7 +51,6 @@ struct Phase {
 struct Loop {
   std::vector<Phase> phases;
   std::vector<Handle> tensors;
-  Blocks blocks;
 };
 
 namespace {
@@ -159,7 +156,6 @@ void iterate(Loop& loop, int64_t iterations, int64_t& done) {
     }
     return;
   }
-  Blocks::Scope reuse(loop.blocks);
   while (done < iterations) {
     for (const Phase& phase : loop.phases) {
       if (!attempt(phase.flat, [&] { run.phase(phase, done); })) return;

@@ -18,7 +18,7 @@ from tremula.cache import Cache, digest
 from tremula.graph import Key, Spec
 from tremula.toolchain import compiler
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("loop.cpp", "blocks.h")]
+_SOURCE = Path(__file__).with_name("loop.cpp")
 
 
 class _Phase(ctypes.Structure):
@@ -35,16 +35,16 @@ class _Phase(ctypes.Structure):
 def _driver(cache: Cache) -> ctypes.PyDLL:
     def build(folder: Path) -> None:
         home = Path(torch.__file__).parent
-        flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"]
+        flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-L{home}/lib"]
         if sys.platform == "darwin":
             flags += ["-undefined", "dynamic_lookup"]
-        output = ["-o", str(folder / "loop.so"), "-ltorch_cpu", "-lc10"]
-        command = [*(compiler() or ["c++"]), *flags, str(_SOURCES[0]), *output]
+        output = ["-o", str(folder / "loop.so"), "-ltorch_cpu"]
+        command = [*(compiler() or ["c++"]), *flags, str(_SOURCE), *output]
         subprocess.run(command, check=True, capture_output=True)
 
     # A PyDLL keeps the interpreter's lock, which the driver releases itself, and raises
     # whatever Python exception a function sets.
-    key = digest([source.read_text() for source in _SOURCES])
+    key = digest(_SOURCE.read_text())
     library = ctypes.PyDLL(str(cache.get_or_build(key, build) / "loop.so"))
     pointer, count, python = ctypes.c_void_p, ctypes.c_int64, ctypes.py_object
     for function, arguments, result in (

@@ -5,7 +5,7 @@ import functools
 import platform
 import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,8 @@ class Library:
     Pass a tensor or None for each pointer.
     """
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, flags: Sequence[str] = ()) -> None:
+        self.source, self._flags = source, flags
         self._command: list[str] = []
         self._functions: dict[str, Any] = {}
 
@@ -88,7 +88,8 @@ class Library:
             raise BuildError("No C++ compiler was found: install g++, or name one in CXX.")
         if vectors is None:
             raise BuildError("The processor has neither AVX2 nor NEON.")
-        command = [*program, *_FLAGS, *INSTRUCTIONS[vectors], str(SOURCES / self.source)]
+        settings = [*program, *_FLAGS, *INSTRUCTIONS[vectors]]
+        command = [*settings, str(SOURCES / self.source), *self._flags]
         if command == self._command:
             return
 
@@ -99,7 +100,7 @@ class Library:
                 reason = next((line for line in lines if "error" in line), lines[0])
                 raise BuildError(f"{program[0]} cannot build {self.source} ({reason[:300]}).")
 
-        key = digest(command[:-1], _with_headers(self.source, {}))
+        key = digest(settings, self._flags, _with_headers(self.source, {}))
         try:
             entry = (cache or Cache(default_folder())).get_or_build(key, build)
             shared = ctypes.CDLL(str(entry / "kernels.so"))
@@ -116,7 +117,7 @@ class Library:
         """Each kernel's parameter types, without ``const``."""
         text = re.sub(r"//.*|\bconst ", "", (SOURCES / self.source).read_text())
         return {
-            name: [parameter.split()[0] for parameter in parameters.split(",")]
+            name: [parameter.split()[0] for parameter in parameters.split(",") if parameter]
             for name, parameters in re.findall(r"KERNEL (\w+)\(([^)]*)\)", text)
         }
 

@@ -5,13 +5,16 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tremula.backends.native import NativeKernel, NativeLoop, Row
+from tremula.cache import Cache
 from tremula.graph import Key, Spec
+from tremula.kernels.arena import arena_for
 from tremula.runtime import off_chip, schedule
 from tremula.runtime.graph_loop import Gpu, GraphLoop
 from tremula.runtime.interrupts import DeferredInterrupt
@@ -54,6 +57,11 @@ class Runner:
         self._may_capture = plain and _suits_a_cuda_graph(self._routines, devices)
         self._loop: NativeLoop | GraphLoop | None = None
         self._edition = -1
+        # Whoever moves tensors off chip wants the memory back.
+        frugal = self._plan.activation_location.off_chip or any(slots[k].off_chip for k in used)
+        on_cpu = (routine.graph for routine in self._routines if routine.device.type == "cpu")
+        self._arena_users = [] if frugal else list(on_cpu)
+        self._arena: AbstractContextManager[None] | None = None
         self.watch: Watch | None = None
         self.completed = ctypes.c_int64()
         """Counts the finished rounds. The caller zeroes it, so that no interrupt finds it stale."""
@@ -61,14 +69,17 @@ class Runner:
     def run(self, call: Mapping[Key, Tensor]) -> None:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
         loop = self._loop_for(call) if self._kernels.compiled else None
-        if loop is None or self.watch is not None:
-            self._run_rounds(call, self._rounds, self.completed)
-        else:
-            loop.run([*call.values()], self._rounds, self.completed)
+        if self._arena is None:
+            self._arena = arena_for(self._arena_users, Cache(self._folder))
+        with self._arena:
+            if loop is None or self.watch is not None:
+                self._run_rounds(call, self._rounds, self.completed)
+            else:
+                loop.run([*call.values()], self._rounds, self.completed)
 
     def release(self) -> None:
-        """Give back the memory that the loop keeps between calls."""
-        self._loop, self._edition = None, -1
+        """Give back the memory that is kept between calls."""
+        self._loop, self._edition, self._arena = None, -1, None
 
     @property
     def uploads(self) -> bool:
