@@ -16,9 +16,14 @@ LIBRARY = Library("products.cpp")
 @kernel_operator("(Tensor left, Tensor right, Tensor? addend) -> Tensor")
 def product(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
     """``left @ right + addend``, of matrices or of stacks of them, which share the addend."""
+    result = left.new_empty((*left.shape[:-1], right.shape[-1]))
+    return multiply_into(result, left, right, addend)
+
+
+def multiply_into(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
+    """``product``, for other kernels. ``result`` is contiguous, and may be the addend."""
     *count, rows, depth = left.shape
     columns = right.shape[-1]
-    result = left.new_empty((*count, rows, columns))
     if addend is not None:
         addend = addend.expand(rows, columns)
         addend = addend if addend.stride(1) == 1 else addend.contiguous()
