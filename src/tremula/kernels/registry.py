@@ -1,8 +1,9 @@
 """Every row. A new kernel is a new line here."""
 
-from tremula.kernels import products
+from tremula.kernels import convolutions, products
 from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
     *products.ROWS,
+    *convolutions.ROWS,
 ]

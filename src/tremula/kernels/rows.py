@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
 from tremula.graph import Graph, tensors_in, value
@@ -115,6 +115,14 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 def results(node: fx.Node) -> dict[int, fx.Node]:
     """The results that are used of a call that has several, by position."""
     return {user.args[1]: user for user in node.users}  # type: ignore[misc]
+
+
+def with_strides_of(node: fx.Node, x: Tensor) -> Tensor:
+    """``x``, copied if its axes are not in the order in memory that ``node``'s result has."""
+    order = sorted(range(x.dim()), key=lambda axis: -value(node).stride(axis))
+    if x.permute(order).is_contiguous():
+        return x
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
 
 
 def are_float32(*nodes: fx.Node | None) -> bool:

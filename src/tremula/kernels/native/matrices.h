@@ -126,8 +126,10 @@ inline void multiply_strips(
   }
 }
 
-// result = left x right + addend, on this thread, for any sizes.
-inline void multiply(long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
+// result = left x right + addend, on this thread, for any sizes. The right operand is a function
+// that packs a range of its rows and a range of its columns into panels.
+template <class Pack>
+void multiply(long rows, long columns, long depth, Matrix left, Pack right, Result result) {
   static thread_local Scratch scratch;
   const long deep = most(piece(depth, kDepth, 16), 16);
   const long wide = piece(columns, kBlock / deep / kColumns * kColumns, kColumns);
@@ -138,11 +140,21 @@ inline void multiply(long rows, long columns, long depth, Matrix left, Matrix ri
     Result part = result.from(0, column);
     for (long k = 0; k == 0 || k < depth; k += deep, part = part.accumulating()) {
       const long terms = least(depth - k, deep);
-      pack(right.from(k, column), terms, width, panels);
+      right({k, k + terms}, {column, column + width}, panels);
       auto* run = transposed ? multiply_strips : multiply_packed;
       run(rows, width, terms, left.from(0, k), panels, part);
     }
   }
+}
+
+inline auto packer(Matrix m) {
+  return [m](Range rows, Range columns, float* panels) {
+    pack(m.from(rows.begin, columns.begin), rows.size(), columns.size(), panels);
+  };
+}
+
+inline void multiply(long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
+  multiply(rows, columns, depth, left, packer(right), result);
 }
 
 // How threads share a product: by rows, by columns, and by terms if the result is small.
@@ -152,10 +164,10 @@ struct Grid {
   static Grid of(long m, long n, long k, long threads) {
     Grid best;
     double lowest = __builtin_inf();
-    for (long terms = 1; terms <= threads; ++terms) {
+    for (long terms = 1; terms <= least(threads, most(k, 1)); ++terms) {
       for (long rows = 1; rows * terms <= threads; ++rows) {
         const long columns = threads / terms / rows;
-        const double height = round_up(divide_up(m, rows), kRows), depth = divide_up(k, terms);
+        const double height = round_up(divide_up(m, rows), kRows), depth = most(divide_up(k, terms), 1);
         const double width = round_up(divide_up(n, columns), kColumns);
         // In multiplications. Packing, reading and adding up partial results cost this many each.
         const double cost = depth * (height * width + 24 * width + 8 * height) +
@@ -169,27 +181,22 @@ struct Grid {
 
 constexpr double kMultiplicationsPerThread = 1 << 18;
 
-// As `multiply`, on all threads.
-inline void multiply_in_parallel(
-    long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
+// Calls work(part, layer, result) on each thread of a grid, and adds up the layers' results.
+template <class Work>
+void in_layers(const Grid& grid, long rows, long columns, Result result, Work work) {
   static thread_local Scratch scratch;
-  const long threads = threads_for(1.0 * rows * columns * depth, kMultiplicationsPerThread);
-  const Grid grid = Grid::of(rows, columns, depth, threads);
+  const long parts = grid.rows * grid.columns, threads = parts * grid.terms;
   float* partial = scratch.floats((grid.terms - 1) * rows * columns);
-  in_parallel(grid.rows * grid.columns * grid.terms, [&](long part) {
-    const long layer = part / (grid.rows * grid.columns);
-    const Range m = share(rows, part % grid.rows, grid.rows, kRows);
-    const Range n = share(columns, part / grid.rows % grid.columns, grid.columns, kColumns);
-    const Range k = share(depth, layer, grid.terms, 16);
-    const Result to = layer ? Result{partial + (layer - 1) * rows * columns, columns} : result;
-    multiply(m.size(), n.size(), k.size(), left.from(m.begin, k.begin),
-             right.from(k.begin, n.begin), to.from(m.begin, n.begin));
+  in_parallel(threads, [&](long thread) {
+    const long layer = thread / parts;
+    const Result own = layer ? Result{partial + (layer - 1) * rows * columns, columns} : result;
+    work(thread % parts, layer, own);
   });
   if (grid.terms == 1) return;
-  in_parallel(threads, [&](long part) {
-    const Range m = share(rows, part, threads);
-    for (long layer = 0; layer < grid.terms - 1; ++layer) {
-      for (long row = m.begin; row < m.end; ++row) {
+  in_parallel(threads, [&](long thread) {
+    const Range m = share(rows, thread, threads);
+    for (long row = m.begin; row < m.end; ++row) {
+      for (long layer = 0; layer < grid.terms - 1; ++layer) {
         const float* from = partial + (layer * rows + row) * columns;
         float* to = result.from(row, 0).data;
         for (long n = 0; n < columns; n += kLanes) {
@@ -198,4 +205,28 @@ inline void multiply_in_parallel(
       }
     }
   });
+}
+
+// As `multiply`, on all threads.
+template <class Pack>
+void multiply_in_parallel(
+    long rows, long columns, long depth, Matrix left, Pack right, Result result) {
+  const long threads = threads_for(1.0 * rows * columns * depth, kMultiplicationsPerThread);
+  const Grid grid = Grid::of(rows, columns, depth, threads);
+  in_layers(grid, rows, columns, result, [&](long part, long layer, Result to) {
+    const Range m = share(rows, part % grid.rows, grid.rows, kRows);
+    const Range n = share(columns, part / grid.rows, grid.columns, kColumns);
+    const Range k = share(depth, layer, grid.terms, 16);
+    auto own = [&](Range terms, Range some, float* panels) {
+      right({k.begin + terms.begin, k.begin + terms.end},
+            {n.begin + some.begin, n.begin + some.end}, panels);
+    };
+    multiply(m.size(), n.size(), k.size(), left.from(m.begin, k.begin), own,
+             to.from(m.begin, n.begin));
+  });
+}
+
+inline void multiply_in_parallel(
+    long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
+  multiply_in_parallel(rows, columns, depth, left, packer(right), result);
 }

@@ -21,6 +21,12 @@ struct Tile {
   long result_step;
   const float* addend = nullptr;  // A bias if its step is 0. It may be the result itself.
   long addend_step = 0;
+  const long* places = nullptr;  // If set, the offsets of the result's rows, instead of its step.
+
+  long place(long row) const { return places ? places[row] : row * result_step; }
+  const float* addend_row(long row) const {
+    return addend + (addend == result ? place(row) : row * addend_step);
+  }
 };
 
 template <int R, int V>
@@ -28,7 +34,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
   Vec sums[R][V] = {};
   UNROLL for (int r = 0; r < R; ++r) {
     UNROLL for (int at = 0; at < V * kLanes; at += 16) {
-      __builtin_prefetch(t.result + r * t.result_step + at, 1);
+      __builtin_prefetch(t.result + t.place(r) + at, 1);
     }
   }
   const float* right = t.right;
@@ -47,15 +53,16 @@ __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
       }
     }
   }
-  float* result = t.result;
-  const float* addend = t.addend;
-  const long result_step = t.result_step, addend_step = t.addend_step;
   if (columns == V * kLanes) {
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < V; ++v) {
-        if (addend) sums[r][v] += load(addend + r * addend_step + v * kLanes);
-        store(result + r * result_step + v * kLanes, sums[r][v]);
+    if (t.addend) {
+      UNROLL for (int r = 0; r < R; ++r) {
+        const float* addend = t.addend_row(r);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += load(addend + v * kLanes);
       }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      float* result = t.result + t.place(r);
+      UNROLL for (int v = 0; v < V; ++v) store(result + v * kLanes, sums[r][v]);
     }
     return;
   }
@@ -64,8 +71,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
 #pragma GCC unroll 1
   for (int i = 0; i < R * V; ++i) {
     long r = i / V, at = i % V * kLanes;
-    if (addend) spilled[i] += load(addend + r * addend_step + at, columns - at);
-    store(result + r * result_step + at, spilled[i], columns - at);
+    if (t.addend) spilled[i] += load(t.addend_row(r) + at, columns - at);
+    store(t.result + t.place(r) + at, spilled[i], columns - at);
   }
 }
 
