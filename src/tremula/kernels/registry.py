@@ -1,9 +1,10 @@
 """Every row. A new kernel is a new line here."""
 
-from tremula.kernels import convolutions, products
+from tremula.kernels import convolutions, losses, products
 from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
     *products.ROWS,
     *convolutions.ROWS,
+    *losses.ROWS,
 ]
