@@ -62,7 +62,8 @@ def prepare(
             optimizer._ipu_state = None  # That copy would count as memory from now on.
             parts = ((*key.partition("___"), tensor) for key, tensor in state.items())
             moments = sketches((name, x) for kind, _, name, x in parts if kind in ("Accl", "Accl1"))
-            return found | {"gradient": moments}
+            scale = MOMENTUM if half else 1  # A combined accumulator is stored already decayed.
+            return found | {"gradient": {name: x / scale for name, x in moments.items()}}
 
         return Side(lambda: trainer(*next(stream)), result, lambda: _state_bytes(trainer))
 
