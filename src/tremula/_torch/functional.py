@@ -1,4 +1,4 @@
-"""PyTorch's functionalisation, vectorisation and decompositions, as the engine uses them."""
+"""PyTorch's functionalisation, vectorisation and autograd, as the engine uses them."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
 from tremula._torch.tracing import CPU, Tracer
@@ -64,13 +65,6 @@ def vectorize(function: Callable[..., Any], *tensors: Tensor) -> Any:
         _functorch._set_vmap_fallback_enabled(enabled)  # type: ignore[attr-defined]
 
 
-def decomposition(op: Any) -> Callable[..., Any]:
-    """PyTorch's definition of ``op`` in terms of simpler operators."""
-    from torch._decomp import decomposition_table
-
-    return decomposition_table[op]
-
-
 def ctc_kernels(
     log_probs: Tensor,
     targets: Tensor,
@@ -100,10 +94,22 @@ def bind_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     }
 
 
+def transforms_are_active() -> bool:
+    """Whether the caller runs under ``torch.func``, or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class RecordedFunction(torch.autograd.Function):
+    """Its forward method records a differentiable operator, so it needs no gradient rule.
+
+    Its backward method serves only a model that takes gradients itself.
+    """
+
+
 def is_custom_function(grad_fn: Any) -> bool:
     """Whether an autograd node belongs to a custom Function, in Python or in C++."""
     if isinstance(grad_fn, BackwardCFunction):
-        return True
+        return not issubclass(grad_fn._forward_cls, RecordedFunction)  # type: ignore[attr-defined]
     return type(grad_fn).__name__ == "CppFunction" and "CppNode" in grad_fn.name()
 
 

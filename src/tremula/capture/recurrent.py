@@ -1,7 +1,4 @@
-"""Recurrent layers, unrolled over time, and the packed sequences that they accept.
-
-The fused kernels differ by device, and cannot fuse micro-batches.
-"""
+"""Recurrent layers, and the packed sequences that they accept."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,19 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tremula._torch.functional import PACK, UNPACK, decomposition
+from tremula._torch.functional import PACK, UNPACK
 from tremula.capture.operators import promote
 from tremula.capture.scope import known_value
 from tremula.errors import CaptureError, user_source
+from tremula.ops.recurrence import project, recurrence
 
-aten = torch.ops.aten
-
-_LAYERS = {
-    torch.lstm: aten.lstm,
-    torch.gru: aten.gru,
-    torch.rnn_tanh: aten.rnn_tanh,
-    torch.rnn_relu: aten.rnn_relu,
-}
+_CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 
 
 def _lengths(tensor: Tensor) -> list[int]:
@@ -37,26 +28,60 @@ def _lengths(tensor: Tensor) -> list[int]:
 
 
 def _layers(function: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """One layer at a time, because PyTorch's decomposition loses the dropout between them."""
     x, args = promote((x, args))
     if isinstance(args[2], bool):
-        layer = decomposition(_LAYERS[function].input)
-        before, after, args = [], [args[-1]], args[:-1]
-    else:
-        layer = decomposition(_LAYERS[function].data)
-        before, after, args = [_lengths(args[0])], [], args[1:]
-    hidden, weights, biased, count, dropout, train, bidirectional = args
-    directions, each = 1 + bidirectional, len(weights) // count
+        *args, batch_first = args  # type: ignore[assignment]
+        x, *finals = _stack(_CELLS[function], x.transpose(0, 1) if batch_first else x, None, *args)
+        return x.transpose(0, 1) if batch_first else x, *finals
+    return _stack(_CELLS[function], x, _lengths(args[0]), *args[1:])
+
+
+def _stack(
+    cell: str,
+    x: Tensor,
+    sizes: list[int] | None,
+    initial: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biased: bool,
+    count: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    """``x`` is packed if it has batch ``sizes``."""
+    initial = [initial] if isinstance(initial, Tensor) else initial
+    directions = 1 + bidirectional
+    each = len(weights) // (count * directions)
+    lengths = None if sizes is None else torch.tensor(_reaching(sizes))
     finals = []
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        for index in range(count):
-            rows = slice(index * directions, (index + 1) * directions)
-            first = hidden[rows] if isinstance(hidden, Tensor) else [h[rows] for h in hidden]
-            own = weights[index * each : (index + 1) * each]
-            x = torch.dropout(x, dropout, train) if index else x
-            x, *last = layer(x, *before, first, own, biased, 1, 0.0, train, bidirectional, *after)
+    for layer in range(count):
+        x = torch.dropout(x, dropout, train) if layer else x
+        outputs = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            input_weight, weight, *rest = weights[index * each : (index + 1) * each]
+            biases = rest[:2] if biased else (None, None)
+            projection = rest[-1] if len(rest) % 2 else None
+            given, bias = project(cell, x, input_weight, *biases)
+            given = given if sizes is None else _padded(given, sizes, 0, len(sizes))
+            state = tuple(item[index] for item in initial)
+            y, *last = recurrence(
+                cell, given, state, weight, bias, projection, lengths, bool(direction)
+            )
+            outputs.append(y if sizes is None else y.flatten(0, 1)[_rows(sizes)])
             finals.append(last)
-    return x, *map(torch.cat, zip(*finals, strict=True))
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    return x, *map(torch.stack, zip(*finals, strict=True))
+
+
+def _rows(sizes: Sequence[int]) -> Tensor:
+    """Where a packed sequence's rows lie among those of the padded one."""
+    return torch.tensor([t * sizes[0] + row for t, size in enumerate(sizes) for row in range(size)])
+
+
+def _padded(data: Tensor, sizes: Sequence[int], fill: float, steps: int) -> Tensor:
+    x = data.new_full((steps * sizes[0], *data.shape[1:]), fill)
+    return x.index_copy(0, _rows(sizes), data).unflatten(0, (steps, sizes[0]))
 
 
 def _reaching(counts: Sequence[int]) -> list[int]:
@@ -75,22 +100,19 @@ def _pack(function: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple
             user_source(),
         )
     sizes = _reaching(counts)
-    rows = [step * batch + row for step, size in enumerate(sizes) for row in range(size)]
-    return x.flatten(0, 1)[torch.tensor(rows)], torch.tensor(sizes)
+    return x.flatten(0, 1)[_rows(sizes)], torch.tensor(sizes)
 
 
 def _unpack(
     function: Any, data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, steps: int
 ) -> tuple[Tensor, Tensor]:
     sizes = _lengths(batch_sizes)
-    rows = [step * sizes[0] + row for step, size in enumerate(sizes) for row in range(size)]
-    x = data.new_full((steps * sizes[0], *data.shape[1:]), fill)
-    x = x.index_copy(0, torch.tensor(rows), data).unflatten(0, (steps, sizes[0]))
+    x = _padded(data, sizes, fill, steps)
     return x.transpose(0, 1) if batch_first else x, torch.tensor(_reaching(sizes))
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(_LAYERS, _layers),
+    **dict.fromkeys(_CELLS, _layers),
     PACK: _pack,
     UNPACK: _unpack,
 }

@@ -20,6 +20,7 @@ from tremula.kernels import choice
 from tremula.kernels.choice import Chooser
 from tremula.kernels.rows import Match, Site, Stage
 from tremula.ops import primitives
+from tremula.ops.recurrence import RECURRENCE, unrolled
 from tremula.plan import Grouping
 from tremula.program import RANDOM, Program, passes_gradient
 from tremula.transforms import indexing
@@ -282,6 +283,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     **{op: _on_lanes(rule) for op, rule in indexing.RULES.items()},
     primitives.batch_norm.default: _batch_norm,
+    RECURRENCE: _on_lanes(lambda lanes, _, a: lanes.map(unrolled, *a.values())),
     primitives.with_gradient.default: _with_gradient,
     primitives.host_call.default: _host_call,
     primitives.watch.default: _watch,

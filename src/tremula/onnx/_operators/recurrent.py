@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected at once; the rest is unrolled."""
+"""RNN, GRU and LSTM. The forms that PyTorch has too are one operator, and the rest are unrolled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from tremula.onnx._limits import MAX_TRIPS
 from tremula.onnx._node import Node
 from tremula.onnx._operators.indexing import reverse_within
 from tremula.onnx._table import row
+from tremula.ops.recurrence import project, recurrence, scan
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., tuple[Tensor, ...]]
@@ -29,6 +30,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (torch.tanh, ()),
     "thresholdedrelu": (lambda x, alpha: F.threshold(x, alpha, 0), (1.0,)),
 }
+_ORDINARY = {
+    ("sigmoid", "tanh", "tanh"): "lstm",
+    ("sigmoid", "tanh"): "gru",
+    ("tanh",): "tanh",
+    ("relu",): "relu",
+}
+_GATE_ORDERS = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}
 
 
 def _activations(node: Node, defaults: list[str]) -> list[Activation]:
@@ -48,12 +56,27 @@ def _clipped(node: Node, x: Tensor) -> Tensor:
     return x.clamp(-node["clip"], node["clip"]) if "clip" in node.attributes else x
 
 
-def _unroll(
+def _ordinary_cell(node: Node, names: Sequence[str], peepholes: bool) -> str | None:
+    """The cell of ``recurrence`` that does the same as one direction of the node, if any."""
+    unusual = peepholes or node.get("input_forget") or "clip" in node.attributes
+    if unusual or (node.op_type == "GRU" and not node.get("linear_before_reset")):
+        return None
+    return _ORDINARY.get(tuple(name.lower() for name in names))
+
+
+def _reordered(cell: str, x: Tensor) -> Tensor:
+    """A weight or a bias, with its gates in PyTorch's order."""
+    order = _GATE_ORDERS.get(cell)
+    return torch.cat([x.chunk(len(order))[gate] for gate in order]) if order else x
+
+
+def _layer(
     node: Node,
     make_cell: Callable[..., Cell],
     defaults: list[str],
     operands: Sequence[Any],
     initial: Sequence[Tensor | None],
+    peepholes: bool = False,
 ) -> list[Tensor]:
     x, weights, recurrences, biases, lengths = operands
     batch_first = bool(node.get("layout"))
@@ -69,35 +92,33 @@ def _unroll(
         lengths = None
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     activations = _activations(node, defaults)
+    names = node.get("activations") or defaults * 2
 
-    def reverse(steps: Tensor) -> Tensor:
-        if lengths is None:
-            return steps.flip(0)
-        return reverse_within(steps, node.guarded(lengths.long(), 0))
+    def run(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, ...]:
+        own = slice(index * len(defaults), (index + 1) * len(defaults))
+        cell = _ordinary_cell(node, names[own], peepholes)
+        tensors = [weights[index], recurrences[index]]
+        tensors += (None, None) if biases is None else biases[index].chunk(2)
+        if cell:
+            tensors = [None if item is None else _reordered(cell, item) for item in tensors]
+        input_weight, weight, *both_biases = tensors
+        given, bias = project(node.op_type.lower(), x, input_weight, *both_biases)
+        state = tuple(
+            x.new_zeros(x.shape[1], hidden) if item is None else item[index] for item in initial
+        )
+        if cell:
+            return recurrence(cell, given, state, weight, bias, None, lengths, reverse)
+        step = make_cell(index, weight, bias, *activations[own])
+        return scan(step, given, state, lengths, reverse)
 
     results = []
     for index, backwards in enumerate(node.choice("direction", directions)):
-        input_bias, hidden_bias = (None, None) if biases is None else biases[index].chunk(2)
-        if biases is not None and node.op_type != "GRU":  # Added once, and not at each step.
-            input_bias, hidden_bias = torch.add(*biases[index].chunk(2)), None
-        own = activations[index * len(defaults) : (index + 1) * len(defaults)]
-        cell = make_cell(index, recurrences[index], hidden_bias, *own)
-        state = [
-            x.new_zeros(x.shape[1], hidden) if item is None else item[index] for item in initial
-        ]
-        projected = F.linear(reverse(x) if backwards else x, weights[index], input_bias)
-        outputs = []
-        for time, step in enumerate(projected.unbind(0)):
-            updated = cell(step, *state)
-            if lengths is None:
-                state = list(updated)
-                outputs.append(state[0])
-            else:
-                live = (lengths > time)[:, None]
-                state = [torch.where(live, *pair) for pair in zip(updated, state, strict=True)]
-                outputs.append(torch.where(live, state[0], 0))
-        sequence = torch.stack(outputs)
-        results.append([reverse(sequence) if backwards else sequence, *state])
+        if backwards and lengths is not None:  # Reversing them also checks the lengths.
+            counts = node.guarded(lengths.long(), 0)
+            sequence, *last = run(index, reverse_within(x, counts), False)
+            results.append((reverse_within(sequence, counts), *last))
+        else:
+            results.append(run(index, x, backwards))
     sequences, *finals = (torch.stack(items) for items in zip(*results, strict=True))
     if batch_first:
         return [sequences.permute(2, 1, 0, 3), *(item.transpose(0, 1) for item in finals)]
@@ -114,7 +135,7 @@ def rnn(node: Node, *inputs: Tensor | None) -> list[Tensor]:
         return lambda step, hidden: (squash(_clipped(node, step + F.linear(hidden, weight, bias))),)
 
     inputs = _padded(inputs, 6)
-    return _unroll(node, make_cell, ["Tanh"], inputs[:5], inputs[5:])
+    return _layer(node, make_cell, ["Tanh"], inputs[:5], inputs[5:])
 
 
 @row("GRU")
@@ -140,7 +161,7 @@ def gru(node: Node, *inputs: Tensor | None) -> list[Tensor]:
         return cell
 
     inputs = _padded(inputs, 6)
-    return _unroll(node, make_cell, ["Sigmoid", "Tanh"], inputs[:5], inputs[5:])
+    return _layer(node, make_cell, ["Sigmoid", "Tanh"], inputs[:5], inputs[5:])
 
 
 @row("LSTM")
@@ -165,4 +186,5 @@ def lstm(node: Node, *inputs: Tensor | None) -> list[Tensor]:
 
         return cell
 
-    return _unroll(node, make_cell, ["Sigmoid", "Tanh", "Tanh"], inputs[:5], inputs[5:7])
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    return _layer(node, make_cell, defaults, inputs[:5], inputs[5:7], peepholes is not None)
