@@ -1,6 +1,6 @@
 """Every row. A new kernel is a new line here."""
 
-from tremula.kernels import convolutions, losses, products, recurrent
+from tremula.kernels import attention_forms, convolutions, losses, products, recurrent
 from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
@@ -8,4 +8,5 @@ ROWS: list[Row] = [
     *convolutions.ROWS,
     *losses.ROWS,
     *recurrent.ROWS,
+    *attention_forms.ROWS,
 ]
