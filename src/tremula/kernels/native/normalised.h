@@ -1,0 +1,187 @@
+// Maps, and gradients, whose normalisation is left to the kernel that reads them.
+#pragma once
+#include "functions.h"
+#include "maps.h"
+
+// In the order of `Kind` in chains/operators.py.
+enum Kind : long { kNone, kRelu, kClamp, kLeaky, kSilu, kHardswish, kGelu, kGeluTanh };
+
+struct Activation {
+  long kind;
+  float first, second;  // A clamp's bounds, or a leak's slope.
+
+  // No comparison with NaN holds, so it is no bound.
+  float low() const { return kind == kRelu ? 0 : kind == kClamp ? first : __builtin_nanf(""); }
+  float high() const { return kind == kClamp ? second : __builtin_nanf(""); }
+};
+
+struct Activated {
+  Vec value, slope;
+};
+
+template <Kind kind>
+INLINE Activated activated(Vec z, Vec first, Vec second) {
+  const Vec zero{}, one = splat(1.f);
+  if constexpr (kind == kClamp) {
+    return {at_most(at_least(z, first), second), (z <= first) | (z >= second) ? zero : one};
+  } else if constexpr (kind == kLeaky) {
+    const Vec slope = z > 0.f ? one : first;
+    return {z * slope, slope};
+  } else if constexpr (kind == kSilu) {
+    const Vec gate = sigmoid(z), value = z * gate;
+    return {value, gate + value * (1.f - gate)};
+  } else if constexpr (kind == kHardswish) {
+    const Vec gate = at_most(at_least(z * (1.f / 6) + 0.5f, zero), one);
+    return {z * gate, z <= -3.f ? zero : z >= 3.f ? one : z * (1.f / 3) + 0.5f};
+  } else if constexpr (kind == kGelu) {
+    const Vec gate = 0.5f + 0.5f * erf(z * 0.70710678f);
+    return {z * gate, gate + z * 0.39894228f * exp(-0.5f * z * z)};
+  } else if constexpr (kind == kGeluTanh) {
+    const Vec gate = sigmoid(z * (1.59576912f + 0.07135482f * z * z)), value = z * gate;
+    return {value, gate + value * (1.f - gate) * (1.59576912f + 0.21406445f * z * z)};
+  } else {
+    return {z, one};
+  }
+}
+
+OUTLINED void copy(const Place from, const Block b, const Place to, Ahead& ahead) {
+  sweep(b, b.rows.end + 1, ahead, [=](long, Range rows, long c, long count) LAMBDA {
+    for (long r = rows.begin; r < rows.end; ++r) {
+      store(to.at(r, c), load(from.at(r, c), count), count);
+    }
+  });
+}
+
+// The lines of a set's table. A gradient's table has all five, and a map's the first three.
+enum Line : long { kCentre, kScale, kShift, kTilt, kOffset };
+
+// activation((data - centre) * scale + shift + residual), or the data alone if there is no table.
+struct Input {
+  const float* data;
+  long channels;
+  const float* table = nullptr;
+  long period = 1;
+  Activation activation = {kNone, 0, 0};
+  const float* residual = nullptr;
+
+  bool has_slopes() const { return activation.kind != kNone; }
+  LAMBDA Vec line(long set, Line which, long channel, long count) const {
+    return load(table + (3 * set + which) * channels + channel, count);
+  }
+};
+
+inline long period_of(long rows, long sets) { return most(rows / most(sets, 1), 1); }
+
+template <Kind kind, bool kSlopes>
+OUTLINED void read_as(const Input in, const Block b, const Place to, const Place slopes,
+                      Ahead& ahead) {
+  const Place from = Place::in(in.data, in.channels, b);
+  const Place residual = Place::in(in.residual, in.channels, b);
+  const Vec first = splat(kind == kClamp ? in.activation.low() : in.activation.first);
+  const Vec second = splat(in.activation.high());
+  sweep(b, in.period, ahead, [=](long set, Range rows, long c, long count) LAMBDA {
+    const long channel = b.channels.begin + c;
+    const Vec centre = in.line(set, kCentre, channel, count);
+    const Vec scale = in.line(set, kScale, channel, count);
+    const Vec shift = in.line(set, kShift, channel, count);
+    for (long r = rows.begin; r < rows.end; ++r) {
+      Vec z = (load(from.at(r, c), count) - centre) * scale + shift;
+      if (__builtin_expect(!!residual.data, 0)) z += load(residual.at(r, c), count);
+      const Activated result = activated<kind>(z, first, second);
+      if constexpr (kSlopes) {  // Both are buffers of one form, with room for whole vectors.
+        store(to.at(r, c), result.value);
+        store(slopes.data + (to.at(r, c) - to.data), result.slope);
+      } else {
+        store(to.at(r, c), result.value, count);
+      }
+    }
+  });
+}
+
+// Computes a block of the input, and for the backward pass the activation's slopes, if it has any.
+template <bool kSlopes = false>
+inline void read(const Input& in, Block b, Place to, Ahead& ahead, Place slopes = {}) {
+  if (!in.table) return copy(Place::in(in.data, in.channels, b), b, to, ahead);
+  switch (in.activation.kind) {
+    case kNone: return read_as<kNone, false>(in, b, to, slopes, ahead);
+    case kRelu:
+    case kClamp: return read_as<kClamp, kSlopes>(in, b, to, slopes, ahead);
+    case kLeaky: return read_as<kLeaky, kSlopes>(in, b, to, slopes, ahead);
+    case kSilu: return read_as<kSilu, kSlopes>(in, b, to, slopes, ahead);
+    case kHardswish: return read_as<kHardswish, kSlopes>(in, b, to, slopes, ahead);
+    case kGelu: return read_as<kGelu, kSlopes>(in, b, to, slopes, ahead);
+    case kGeluTanh: return read_as<kGeluTanh, kSlopes>(in, b, to, slopes, ahead);
+  }
+}
+
+// Takes a block of an input's gradient back through the activation, and adds up what the
+// normalisation's own gradient needs: the result, and its product with (data - centre).
+// If `scaled`, what is stored is the gradient of the data, for statistics that are fixed.
+template <bool kSlopes>
+OUTLINED void pull_back_as(const Input in, const Block b, const Place gradient, const Place slopes,
+                           const Place to, bool scaled, const Sums sums, Ahead& ahead) {
+  const Place from = Place::in(in.data, in.channels, b);
+  sweep(b, in.period, ahead, [=](long set, Range rows, long c, long count) LAMBDA {
+    const long channel = b.channels.begin + c;
+    const Vec centre = in.line(set, kCentre, channel, count);
+    const Vec scale = scaled ? in.line(set, kScale, channel, count) : splat(1.f);
+    Vec total{}, product{};
+    for (long r = rows.begin; r < rows.end; ++r) {
+      Vec g = load(gradient.at(r, c), count);
+      if constexpr (kSlopes) {  // A flat activation stops even an infinite gradient.
+        const Vec slope = load(slopes.at(r, c));
+        g = slope == 0.f ? Vec{} : g * slope;
+      }
+      total += g, product += g * (load(from.at(r, c), count) - centre);
+      if (__builtin_expect(!!to.data, 1)) store(to.at(r, c), g * scale, count);
+    }
+    sums.add(set, 0, channel, total);
+    sums.add(set, 1, channel, product);
+  });
+}
+
+inline void pull_back(const Input& in, Block b, Place gradient, Place slopes, Place to, bool scaled,
+                      Sums sums, Ahead& ahead) {
+  if (in.table) {
+    auto* run = in.has_slopes() ? pull_back_as<true> : pull_back_as<false>;
+    run(in, b, gradient, slopes, to, scaled, sums, ahead);
+  } else if (gradient.data != to.data) {
+    copy(gradient, b, to, ahead);
+  }
+}
+
+// The gradient of a normalisation's operand: scale * data + tilt * (operand - centre) + offset, or
+// the data alone if there is no table. The data may still have to go back through a clamp.
+struct Gradient {
+  const float *data, *operand;
+  long channels;
+  const float* table;
+  long period;
+  Activation clamp;
+};
+
+template <bool kClamped>
+OUTLINED void read_as(const Gradient g, const Block b, const Place to, Ahead& ahead) {
+  const Place from = Place::in(g.data, g.channels, b), operand = Place::in(g.operand, g.channels, b);
+  const Vec low = splat(g.clamp.low()), high = splat(g.clamp.high());
+  sweep(b, g.period, ahead, [=](long set, Range rows, long c, long count) LAMBDA {
+    Vec lines[5];
+    UNROLL for (int i = 0; i < 5; ++i) {
+      lines[i] = load(g.table + (5 * set + i) * g.channels + b.channels.begin + c, count);
+    }
+    for (long r = rows.begin; r < rows.end; ++r) {
+      const Vec centred = load(operand.at(r, c), count) - lines[kCentre];
+      Vec x = load(from.at(r, c), count);
+      if constexpr (kClamped) {
+        const Vec z = centred * lines[kScale] + lines[kShift];
+        x = (z <= low) | (z >= high) ? Vec{} : x;
+      }
+      store(to.at(r, c), x * lines[kScale] + (centred * lines[kTilt] + lines[kOffset]), count);
+    }
+  });
+}
+
+inline void read(const Gradient& g, Block b, Place to, Ahead& ahead) {
+  if (!g.table) return copy(Place::in(g.data, g.channels, b), b, to, ahead);
+  (g.clamp.kind == kNone ? read_as<false>(g, b, to, ahead) : read_as<true>(g, b, to, ahead));
+}
