@@ -1,6 +1,14 @@
 """Every row. A new kernel is a new line here."""
 
-from tremula.kernels import attention_forms, convolutions, losses, products, recurrent
+from tremula.kernels import (
+    attention_forms,
+    convolutions,
+    embeddings,
+    losses,
+    products,
+    recurrent,
+    row_updates,
+)
 from tremula.kernels.chains import rows as chains
 from tremula.kernels.rows import Row
 
@@ -11,4 +19,6 @@ ROWS: list[Row] = [
     *losses.ROWS,
     *recurrent.ROWS,
     *attention_forms.ROWS,
+    *embeddings.ROWS,
+    *row_updates.ROWS,
 ]

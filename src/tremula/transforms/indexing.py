@@ -57,6 +57,16 @@ def _index_fill(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
     return lanes.map(fill, a["self"], a["index"], a["value"])
 
 
+def _index_select(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value | None:
+    """PyTorch's rule gives each lane a gradient as large as the table that they share."""
+    table, index = a["self"], a["index"]
+    if isinstance(table, Laned) or not isinstance(index, Laned) or not table.dim():
+        return None
+    axis, flat = a["dim"] % table.dim(), index.tensor.flatten()
+    chosen = table.index_select(axis, flat).unflatten(axis, (lanes.count, len(flat) // lanes.count))
+    return Laned(chosen.movedim(axis, 0))
+
+
 def _part_assignment(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value | None:
     """``x[i] = y`` and ``x[i:j] = y``. PyTorch's rule gives the first a wrong gradient."""
     whole, part, axis, *position = a.values()
@@ -96,6 +106,7 @@ def _strided_assignment(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value
 RULES: dict[Any, Callable[[Lanes, fx.Node, dict[str, Any]], Value | None]] = {
     aten.index_put.default: _masked_assignment,
     aten.index_fill.int_Tensor: _index_fill,
+    aten.index_select.default: _index_select,
     aten.select_scatter.default: _part_assignment,
     aten.slice_scatter.default: _part_assignment,
     aten.as_strided.default: _as_strided,

@@ -1,0 +1,157 @@
+"""Element-wise work on a gradient that is zero outside a few rows.
+
+``f(gradient, dense)`` is ``f(0, dense)``, overwritten on those rows by ``f(sums, dense[rows])``.
+So the gradient is never made. Where ``f(0, dense)`` is ``dense`` itself, as in plain SGD, only the
+rows are touched.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tremula.graph import ancestors, call, descendants, value
+from tremula.kernels.embeddings import spread_rows
+from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage
+
+aten = torch.ops.aten
+_SAME = (aten.detach, aten.alias, aten.clone)
+
+
+def _family(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _is_element_wise(node: fx.Node, shape: torch.Size) -> bool:
+    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not tagged and _family(node) not in (*_SAME, aten._to_copy):
+        return False
+    result = value(node)
+    return isinstance(result, Tensor) and result.shape == shape and result.is_contiguous()
+
+
+def _simplified(node: fx.Node, args: Sequence[Any], zero: Tensor) -> Tensor | None:
+    """An operand that the result equals, given which operands are ``zero``.
+
+    Zero times a single number counts as zero. If that number is not finite, the rows show it.
+    """
+
+    def vanishes(*factors: Any) -> bool:
+        single = all(not isinstance(x, Tensor) or x.numel() == 1 for x in factors)
+        return single and any(x is zero for x in factors)
+
+    family = _family(node)
+    if family in _SAME:
+        return args[0]
+    if family is aten.where:
+        return args[1] if args[1] is args[2] else None
+    if family is aten.addcmul:
+        return args[0] if vanishes(*args[1:3]) else None
+    if node.kwargs:
+        return None
+    if family in (aten.add, aten.sub) and args[1] is zero:
+        return args[0]
+    if family is aten.add and args[0] is zero and len(args) == 2:
+        return args[1]
+    if family in (aten.mul, aten.neg, aten.abs) or (family is aten.div and args[0] is zero):
+        return zero if vanishes(*args) else None
+    return None
+
+
+class _Region:
+    """The element-wise nodes between a gradient and ``ends``."""
+
+    def __init__(
+        self, gradient: fx.Node, ends: Sequence[fx.Node], affected: Collection[fx.Node]
+    ) -> None:
+        self.gradient, self.ends, self.shape = gradient, ends, value(gradient).shape
+        nodes = ancestors(ends, lambda node: node in affected and node is not gradient)
+        inside = {node for node in nodes if node in affected}
+        # Dense work that only the region reads joins it, or its result would have to be stored.
+        work = sorted(nodes - inside)
+        while work:
+            node = work.pop()
+            fits = node not in inside and _is_element_wise(node, self.shape)
+            if fits and all(user in inside for user in node.users):
+                inside.add(node)
+                work += node.all_input_nodes
+        self.nodes = sorted(inside - {gradient})
+        outside = (x for node in self.nodes for x in node.all_input_nodes if x not in inside)
+        self.operands = [*gradient.all_input_nodes, *dict.fromkeys(outside)]
+
+    def parts(self, rows: Tensor, sums: Tensor, *others: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each end's values outside the rows, which may be just one, and on them."""
+        zero = sums.new_zeros(1, 1)
+
+        def gathered(x: Tensor) -> Tensor:
+            return x.index_select(0, rows) if x.dim() == 2 and len(x) == self.shape[0] else x
+
+        def elsewhere(node: fx.Node, args: Any, kwargs: Any) -> Tensor:
+            same = _simplified(node, args, zero)
+            usable = isinstance(same, Tensor) and same.dtype == value(node).dtype
+            return same if usable else call(node, args, kwargs)  # type: ignore[return-value]
+
+        # The rows first, so that the dense pass can overwrite its operands.
+        on_rows = self._run(call, sums, [*map(gathered, others)])
+        return list(zip(self._run(elsewhere, zero, others), on_rows, strict=True))
+
+    def _run(self, apply: Callable[..., Any], gradient: Tensor, others: Sequence[Tensor]) -> Any:
+        values = {self.gradient: gradient, **dict(zip(self.operands[2:], others, strict=True))}
+        for node in self.nodes:
+            operands: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = apply(node, operands[0], dict(operands[1]))
+        return [values[end] for end in self.ends]
+
+    def whole(self, rows: Tensor, elsewhere: Tensor, on_rows: Tensor) -> Tensor:
+        return elsewhere.expand(self.shape).contiguous().index_put((rows,), on_rows)
+
+
+def _update(region: _Region, rows: Tensor, *operands: Tensor) -> list[Tensor]:
+    return [region.whole(rows, *parts) for parts in region.parts(rows, *operands)]
+
+
+def _sum(region: _Region, rows: Tensor, *operands: Tensor) -> Tensor:
+    ((elsewhere, on_rows),) = region.parts(rows, *operands[: len(region.operands) - 1])
+    if elsewhere.numel() > 1:
+        return region.whole(rows, elsewhere, on_rows).sum()
+    return on_rows.sum() + elsewhere.sum() * (region.shape.numel() - on_rows.numel())
+
+
+def _matches(site: Site, gradient: fx.Node) -> Iterator[Match]:
+    shape, count = value(gradient).shape, len(value(gradient.all_input_nodes[0]))
+    if count == shape[0] or not value(gradient).numel():
+        return
+    # A dense gradient with the rows added is just another dense gradient.
+    totals = {node for node in gradient.users if node.target is aten.add.Tensor}
+    dense = descendants(user for total in totals for user in total.users)
+    affected = descendants([gradient], lambda x: x not in dense and _is_element_wise(x, shape))
+    readers = {user for node in affected for user in node.users if user not in affected}
+    sums = {node for node in readers if node.target is aten.sum.default and not node.kwargs}
+    sums -= {node for node in sums if node.all_input_nodes[0] in totals}
+    wanted = {x for node in readers - sums for x in node.all_input_nodes} | site.outputs
+    if gradient in wanted:
+        return
+
+    def saving(region: _Region) -> float:
+        tables = sum(value(x).shape == shape for x in region.operands) + len(region.ends)
+        return 4 * shape[1] * (4 * shape[0] - 2 * tables * count) * BYTE - 2 * tables * CALL
+
+    if ends := sorted(affected & wanted):
+        region = _Region(gradient, ends, affected)
+        yield Match(region.operands, ends, functools.partial(_update, region), saving(region))
+    for node in sorted(sums):
+        region = _Region(gradient, node.all_input_nodes, affected)
+        # The update may compute the same nodes. As operands, never read, they are left to it.
+        operands = [*region.operands, gradient, *region.nodes]
+        yield Match(operands, [node], functools.partial(_sum, region), saving(region))
+
+
+def _find(site: Site) -> Iterator[Match]:
+    for node in site.graph.nodes:
+        if node.target is spread_rows:
+            yield from _matches(site, node)
+
+
+ROWS = [Row("row update", Stage.FUSION, _find, 2e-6)]
