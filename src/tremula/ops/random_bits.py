@@ -13,13 +13,15 @@ from torch import Tensor
 
 Bits = TypeVar("Bits", Tensor, np.ndarray, int)
 MASK = 0xFFFFFFFF
+MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
+GRID = 2.0**-24
 _SMALLEST_HALF = 2.0**-24
 
 
 def mix(x: Bits) -> Bits:
     """A bijection of 32-bit numbers in which each input bit affects every output bit."""
-    x = (x ^ (x >> 16)) * 0x21F0AAAD & MASK
-    x = (x ^ (x >> 15)) * 0x735A2D97 & MASK
+    x = (x ^ (x >> 16)) * MULTIPLIERS[0] & MASK
+    x = (x ^ (x >> 15)) * MULTIPLIERS[1] & MASK
     return x ^ (x >> 15)
 
 
@@ -29,11 +31,11 @@ def derive(key: Bits, number: int) -> Bits:
 
 
 def uniform(key: Tensor, shape: Sequence[int]) -> Tensor:
-    """float32 values in [0, 1), on a grid of 2**-24."""
+    """float32 values in [0, 1), on a grid of 2**-24. kernels/random_numbers.py knows this form."""
     index = torch.arange(math.prod(shape), device=key.device).view(tuple(shape))
     # A step that depends on the key keeps two keys from giving shifted copies of one sequence.
     step = (mix(key) >> 2) | 1
-    return (mix((index * step + key) & MASK) >> 8).to(torch.float32) * 2.0**-24
+    return (mix((index * step + key) & MASK) >> 8).to(torch.float32) * GRID
 
 
 def rounding_keys(keys: np.ndarray) -> np.ndarray:

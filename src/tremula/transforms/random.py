@@ -13,10 +13,10 @@ from tremula._torch.tracing import current_tracer, retrace
 from tremula.errors import CaptureError
 from tremula.graph import Graph, Spec, call, tensors_in, value
 from tremula.ops import random_bits
+from tremula.ops.random_bits import GRID
 from tremula.program import RANDOM, Program, note
 
 aten = torch.ops.aten
-_GRID = 2.0**-24
 
 
 class _Draw:
@@ -32,13 +32,13 @@ class _Draw:
         return random_bits.uniform(key, self.shape if shape is None else shape)
 
     def exponential(self, shape: Sequence[int] | None = None) -> Tensor:
-        return -torch.log(self.uniform(shape) * (1 - 2 * _GRID) + _GRID)
+        return -torch.log(self.uniform(shape) * (1 - 2 * GRID) + GRID)
 
     def normal(self) -> Tensor:
         return (2 * self.exponential()).sqrt() * torch.cos(2 * math.pi * self.uniform())
 
     def integer(self, low: Any, high: Any) -> Tensor:
-        bits = ((self.uniform() / _GRID).long() << 24) | (self.uniform() / _GRID).long()
+        bits = ((self.uniform() / GRID).long() << 24) | (self.uniform() / GRID).long()
         return bits % (high - low) + low
 
 
