@@ -102,9 +102,15 @@ void correlate_in_parallel(const Convolution& c, const Sweep& down, const Sweep&
 struct Windows {
   const Convolution& c;
   const float* x;
+  long first_pixel = 0, first_column = 0;
 
-  void operator()(Range pixels, Range columns, float* panels) const {
+  Windows from(long pixel, long column) const { return {c, x, pixel, column}; }
+  Lookahead lookahead(Range, Range, long) const { return {}; }
+
+  void pack(Range pixels, Range columns, float* panels) const {
     constexpr long kAtOnce = 8;
+    pixels = {first_pixel + pixels.begin, first_pixel + pixels.end};
+    columns = {first_column + columns.begin, first_column + columns.end};
     static thread_local Scratch scratch;
     const long step = round_up(columns.size(), kLanes) + kLanes;
     float* rows = scratch.floats(kAtOnce * step);
@@ -126,7 +132,7 @@ struct Windows {
           n += count, channel = 0;
         }
       }
-      pack({rows, step, 1}, height, columns.size(), panels + done * kColumns, pixels.size());
+      ::pack({rows, step, 1}, height, columns.size(), panels + done * kColumns, pixels.size());
     }
   }
 };

@@ -6,8 +6,8 @@
 #include "threads.h"
 #include "tile.h"
 
-constexpr long kDepth = 384;                        // Terms summed before the result is stored.
-constexpr long kBlock = kLanes * 8 * 1024;          // Floats in a packed block.
+constexpr long kDepth = 640;                 // Terms summed before the result is stored.
+constexpr long kBlock = kLanes * 12 * 1024;  // Floats in a packed block.
 
 // A view with any strides.
 struct Matrix {
@@ -78,28 +78,62 @@ inline void pack(Matrix m, long depth, long columns, float* panels) {
   pack(m, depth, columns, panels, depth);
 }
 
+// Brings part of a matrix into the cache, a few lines at each step of the work that comes before.
+class Lookahead {
+ public:
+  Lookahead() = default;
+
+  Lookahead(Matrix m, long rows, long columns, long steps) : next_(m.data) {
+    const bool by_rows = m.column_step == 1;
+    if ((!by_rows && m.row_step != 1) || rows <= 0 || columns <= 0) return;
+    gap_ = by_rows ? m.row_step : m.column_step, runs_ = by_rows ? rows : columns;
+    lines_ = divide_up(by_rows ? columns : rows, 16);
+    quota_ = least(divide_up(runs_ * lines_, most(steps, 1)), 32);
+  }
+
+  void step() {
+    for (long left = quota_; left > 0 && runs_ > 0; --left) {
+      __builtin_prefetch(next_ + 16 * line_, 0, 2);
+      if (++line_ == lines_) line_ = 0, next_ += gap_, --runs_;
+    }
+  }
+
+ private:
+  const float* next_ = nullptr;
+  long gap_ = 0, runs_ = 0, lines_ = 0, line_ = 0, quota_ = 0;
+};
+
+inline long count_tiles(long rows, long columns) {
+  return divide_up(rows, kRows) * divide_up(columns, kColumns);
+}
+
 // result = left x panels + addend, on this thread. The panels should fit the cache.
-__attribute__((noinline)) inline void multiply_packed(
-    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
+// `each_tile` is called before each tile.
+template <class Hook>
+__attribute__((noinline)) void multiply_packed(long rows, long columns, long depth, Matrix left,
+                                               const float* panels, Result result, Hook each_tile) {
   const float* pointers[kRows];
   Tile t{pointers, left.column_step, panels, kColumns, depth, 1, nullptr, result.row_step};
   t.addend_step = result.addend_step;
-  const long lines = left.column_step == 1 ? divide_up(depth, 16) : 0;
-  const long lines_per_panel = divide_up(lines, most(divide_up(columns, kColumns), 1));
+  Lookahead next_rows;
+  if (left.column_step == 1) {
+    next_rows = {left.from(kRows, 0), rows - kRows, depth, count_tiles(rows - kRows, columns)};
+  }
   for (long row = 0; row < rows; row += kRows) {
     const long height = least(rows - row, kRows);
     for (long r = 0; r < height; ++r) pointers[r] = left.at(row + r, 0);
-    for (long column = 0, line = 0; column < columns; column += kColumns) {
-      for (long end = least(line + lines_per_panel, lines); line < end; ++line) {
-        UNROLL for (long r = 0; r < kRows; ++r) {
-          __builtin_prefetch(left.at(row + kRows + r, 16 * line), 0, 2);
-        }
-      }
+    for (long column = 0; column < columns; column += kColumns) {
+      next_rows.step(), each_tile();
       Result part = result.from(row, column);
       t.right = panels + column * depth, t.result = part.data, t.addend = part.addend;
       multiply(t, height, least(columns - column, kColumns));
     }
   }
+}
+
+inline void multiply_packed(
+    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
+  multiply_packed(rows, columns, depth, left, panels, result, [] {});
 }
 
 // The size of each of the fewest equal pieces that are no larger than about `limit`.
@@ -109,27 +143,58 @@ inline long piece(long size, long limit, long grain) {
 
 // A transposed left operand would use a few numbers of each cache line that it fetches. So
 // it goes through a buffer, a strip of whole lines at a time.
-inline void multiply_strips(
-    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
-  constexpr long kStrip = 48;
+template <class Hook>
+void multiply_strips(long rows, long columns, long depth, Matrix left, const float* panels,
+                     Result result, Hook each_tile) {
+  constexpr long kStrip = 8 * kRows;
   static thread_local Scratch scratch;
-  float* strip = scratch.floats(kStrip * depth);
+  const long tile_size = round_up(kRows * depth + 2, 32) + 16;
+  float* strip = scratch.floats(kStrip / kRows * tile_size);
   for (long row = 0; row < rows; row += kStrip) {
     const long height = least(rows - row, kStrip);
     for (long k = 0; k < depth; ++k) {
-      UNROLL for (long at = 0; at < kStrip; at += kLanes) {
-        if (at % 16 == 0) __builtin_prefetch(left.at(row + at, k + 8));
-        store(strip + k * kStrip + at, load(left.at(row + at, k), height - at));
+      const float* from = left.at(row, k);
+      float* to = strip + k * kRows;
+      UNROLL for (long at = 0; at < kStrip; at += 16) __builtin_prefetch(left.at(row + at, k + 8));
+      long r = 0;
+      // Eight numbers move faster than six. The next term overwrites the two that are spare.
+      for (; r < height && row + r + 8 <= rows; r += kRows, to += tile_size) {
+        std::memcpy(to, from + r, 32);
       }
+      for (long i = 0; r + i < height; ++i) to[i / kRows * tile_size + i % kRows] = from[r + i];
     }
-    multiply_packed(height, columns, depth, {strip, 1, kStrip}, panels, result.from(row, 0));
+    Lookahead next(left.from(row + kStrip, 0), least(rows - row - kStrip, kStrip), depth,
+                   count_tiles(height, columns));
+    for (long r = 0; r < height; r += kRows) {
+      multiply_packed(least(height - r, kRows), columns, depth, {strip + r / kRows * tile_size, 1, kRows},
+                      panels, result.from(row + r, 0), [&] { next.step(), each_tile(); });
+    }
   }
 }
 
-// result = left x right + addend, on this thread, for any sizes. The right operand is a function
-// that packs a range of its rows and a range of its columns into panels.
-template <class Pack>
-void multiply(long rows, long columns, long depth, Matrix left, Pack right, Result result) {
+inline void multiply_strips(
+    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
+  multiply_strips(rows, columns, depth, left, panels, result, [] {});
+}
+
+// A right operand that lies in memory. Another kind may compute its numbers as it packs them.
+struct Stored {
+  Matrix matrix;
+
+  Stored from(long row, long column) const { return {matrix.from(row, column)}; }
+
+  void pack(Range rows, Range columns, float* panels) const {
+    ::pack(matrix.from(rows.begin, columns.begin), rows.size(), columns.size(), panels);
+  }
+
+  Lookahead lookahead(Range rows, Range columns, long steps) const {
+    return {matrix.from(rows.begin, columns.begin), rows.size(), columns.size(), steps};
+  }
+};
+
+// result = left x right + addend, on this thread, for any sizes.
+template <class Right>
+void multiply(long rows, long columns, long depth, Matrix left, Right right, Result result) {
   static thread_local Scratch scratch;
   const long deep = most(piece(depth, kDepth, 16), 16);
   const long wide = piece(columns, kBlock / deep / kColumns * kColumns, kColumns);
@@ -140,21 +205,22 @@ void multiply(long rows, long columns, long depth, Matrix left, Pack right, Resu
     Result part = result.from(0, column);
     for (long k = 0; k == 0 || k < depth; k += deep, part = part.accumulating()) {
       const long terms = least(depth - k, deep);
-      right({k, k + terms}, {column, column + width}, panels);
-      auto* run = transposed ? multiply_strips : multiply_packed;
-      run(rows, width, terms, left.from(0, k), panels, part);
+      right.pack({k, k + terms}, {column, column + width}, panels);
+      const long next_k = k + deep < depth ? k + deep : 0, next = next_k ? column : column + wide;
+      Lookahead ahead = right.lookahead({next_k, least(next_k + deep, depth)},
+                                        {next, least(next + wide, columns)}, count_tiles(rows, width));
+      auto hook = [&] { ahead.step(); };
+      if (transposed) {
+        multiply_strips(rows, width, terms, left.from(0, k), panels, part, hook);
+      } else {
+        multiply_packed(rows, width, terms, left.from(0, k), panels, part, hook);
+      }
     }
   }
 }
 
-inline auto packer(Matrix m) {
-  return [m](Range rows, Range columns, float* panels) {
-    pack(m.from(rows.begin, columns.begin), rows.size(), columns.size(), panels);
-  };
-}
-
 inline void multiply(long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
-  multiply(rows, columns, depth, left, packer(right), result);
+  multiply(rows, columns, depth, left, Stored{right}, result);
 }
 
 // How threads share a product: by rows, by columns, and by terms if the result is small.
@@ -208,25 +274,21 @@ void in_layers(const Grid& grid, long rows, long columns, Result result, Work wo
 }
 
 // As `multiply`, on all threads.
-template <class Pack>
+template <class Right>
 void multiply_in_parallel(
-    long rows, long columns, long depth, Matrix left, Pack right, Result result) {
+    long rows, long columns, long depth, Matrix left, Right right, Result result) {
   const long threads = threads_for(1.0 * rows * columns * depth, kMultiplicationsPerThread);
   const Grid grid = Grid::of(rows, columns, depth, threads);
   in_layers(grid, rows, columns, result, [&](long part, long layer, Result to) {
     const Range m = share(rows, part % grid.rows, grid.rows, kRows);
     const Range n = share(columns, part / grid.rows, grid.columns, kColumns);
     const Range k = share(depth, layer, grid.terms, 16);
-    auto own = [&](Range terms, Range some, float* panels) {
-      right({k.begin + terms.begin, k.begin + terms.end},
-            {n.begin + some.begin, n.begin + some.end}, panels);
-    };
-    multiply(m.size(), n.size(), k.size(), left.from(m.begin, k.begin), own,
-             to.from(m.begin, n.begin));
+    multiply(m.size(), n.size(), k.size(), left.from(m.begin, k.begin),
+             right.from(k.begin, n.begin), to.from(m.begin, n.begin));
   });
 }
 
 inline void multiply_in_parallel(
     long rows, long columns, long depth, Matrix left, Matrix right, Result result) {
-  multiply_in_parallel(rows, columns, depth, left, packer(right), result);
+  multiply_in_parallel(rows, columns, depth, left, Stored{right}, result);
 }
