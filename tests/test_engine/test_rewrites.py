@@ -13,9 +13,9 @@ from tremula._torch import onednn
 from tremula.cache import Cache
 
 
-def compiled(model, iterations=1):
+def compiled(model, iterations=1, backend="inductor"):
     options = poptorch.Options().deviceIterations(iterations)
-    options.Tremula.backend("inductor")
+    options.Tremula.backend(backend)
     return poptorch.inferenceModel(model, options)
 
 
@@ -60,16 +60,17 @@ class Residual(nn.Module):
 
 
 @pytest.mark.skipif(not onednn.is_available(), reason="needs PyTorch with oneDNN, on x86")
-def test_packed_weights_follow_the_host(monkeypatch):
-    monkeypatch.setattr(onednn, "multiplies_faster", lambda packed: True)
-    model, x = Residual().eval(), torch.randn(6, 3, 16, 16)
-    wrapper = compiled(model, iterations=2)
+@pytest.mark.parametrize("backend", ["direct", "inductor"])
+def test_packed_weights_follow_the_host(backend):
+    model, x = Residual().eval(), torch.randn(128, 3, 16, 16)
+    wrapper = compiled(model, 2, backend)
     for _ in range(2):
         state = {k: v + torch.rand(v.shape) / 9 for k, v in model.state_dict().items()}
         wrapper.load_state_dict(state)
         torch.testing.assert_close(wrapper(x), model(x), atol=1e-3, rtol=1e-4)
-    (kernel,) = kernels(wrapper)
-    assert sum(tensor.is_mkldnn for tensor in kernel.extras) == 5
+    summary = wrapper.summary()
+    assert summary.backend == backend
+    assert (summary.kernels["packed convolution"], summary.kernels["packed product"]) == (4, 1)
     wrapper.detachFromDevice()
     torch.testing.assert_close(wrapper(x), model(x), atol=1e-3, rtol=1e-4)
 
@@ -84,9 +85,7 @@ class Wide(nn.Module):
         return poptorch.identity_loss(self.layers(x).square(), "mean")
 
 
-@pytest.mark.skipif(not onednn.is_available(), reason="needs PyTorch with oneDNN, on x86")
-def test_training_on_onednn_with_a_frozen_layer(monkeypatch):
-    monkeypatch.setattr(onednn, "multiplies_faster", lambda packed: True)
+def test_training_with_a_frozen_layer():
     model, x = Wide(), torch.randn(3 * 128, 256)
     plain, options = copy.deepcopy(model), poptorch.Options().deviceIterations(3)
     options.Tremula.backend("inductor")

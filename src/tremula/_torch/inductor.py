@@ -15,8 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula._torch import onednn
-
 ENTRY_SYMBOL = "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_"
 """``void inductor_entry_impl(AtenTensorHandle* inputs, AtenTensorHandle* outputs)``"""
 
@@ -103,7 +101,7 @@ def _compile_for_cpu(
         return graphs[-1]
 
     settings = SETTINGS | CPU_SETTINGS | settings
-    with autograd_config.patch(enable_autograd_cache=False), onednn.weights_as_arguments():
+    with autograd_config.patch(enable_autograd_cache=False):
         _compile(module, examples, inner_compile=inner_compile, config_patches=settings)
     (graph,) = graphs
     return graph

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -11,12 +10,10 @@ from torch import Tensor, fx
 
 from tremula import __version__
 from tremula._torch import inductor
-from tremula.backends import flat, frozen, products
+from tremula.backends import flat
 from tremula.backends.module import Kernel, let_views_copy, to_fx, to_module
 from tremula.backends.native import NativeKernel
-from tremula.backends.packed_convolutions import pack_convolutions
 from tremula.cache import Cache, digest
-from tremula.graph import Key
 from tremula.transforms.routine import Routine
 
 
@@ -41,20 +38,11 @@ class GpuCompilation:
 
 
 class CpuCompilation:
-    def __init__(self, routine: Routine, unchanging: Collection[Key], cache: Cache) -> None:
-        """``unchanging`` names the weights that only the host ever writes."""
+    def __init__(self, routine: Routine, cache: Cache) -> None:
         self._routine, self._cache = routine, cache
         self._graph = graph = to_fx(routine)
-        arguments = zip(routine.arguments, graph.find_nodes(op="placeholder"), strict=True)
-        constants = routine.graph.constants
-        weights = {node for key, node in arguments if key in unchanging or key in constants}
         let_views_copy(graph)
-        products.separate_biases(graph)
-        products.absorb_transposes(graph)
-        pack_convolutions(graph, frozen.frozen_nodes(graph, weights))
-        products.use_onednn(graph, frozen.frozen_nodes(graph, weights))
-        self._prelude = frozen.hoist(graph, weights)
-        self._specs = [*routine.arguments.values(), *self._prelude.specs]
+        self._specs = list(routine.arguments.values())
         # The code has no names of the model's, so layers that are alike share one entry.
         code = graph.python_code("self").src
         settings = (inductor.SETTINGS, inductor.CPU_SETTINGS, torch.get_num_threads())
@@ -68,7 +56,7 @@ class CpuCompilation:
         constants, arena = torch.load(entry / "constants.pt", weights_only=True)
         results = len(self._routine.results)
         library = entry / "routine.so"
-        return NativeKernel(self._cache, library, self._prelude, constants, arena, results)
+        return NativeKernel(self._cache, library, constants, arena, results)
 
     def _build(self, folder: Path) -> None:
         library, constants, arena = self._flat() or (*inductor.compile_library(*self._job()), None)
@@ -91,7 +79,7 @@ class CpuCompilation:
 Compilation = CpuCompilation | GpuCompilation
 
 
-def prepare(routine: Routine, unchanging: Collection[Key], cache: Cache) -> Compilation:
+def prepare(routine: Routine, cache: Cache) -> Compilation:
     if routine.device.type == "cpu":
-        return CpuCompilation(routine, unchanging, cache)
+        return CpuCompilation(routine, cache)
     return GpuCompilation(routine)

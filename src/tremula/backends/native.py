@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from tremula._torch import inductor
-from tremula.backends.frozen import Prelude
 from tremula.cache import Cache, digest
-from tremula.graph import Key, Spec
+from tremula.graph import Spec
 from tremula.toolchain import compiler
 
 _SOURCE = Path(__file__).with_name("loop.cpp")
@@ -62,7 +61,6 @@ class NativeKernel:
         self,
         cache: Cache,
         library: Path,
-        prelude: Prelude,
         constants: list[Tensor],
         arena: int | None,
         results: int,
@@ -72,18 +70,9 @@ class NativeKernel:
         self._library = ctypes.CDLL(str(library))
         symbol = "tremula_routine" if self.flat else inductor.ENTRY_SYMBOL
         self.entry = ctypes.cast(self._library[symbol], ctypes.c_void_p)
-        self._prelude, self._results = prelude, results
-        self._own = (
-            constants if arena is None else [*constants, torch.empty(arena, dtype=torch.uint8)]
-        )
-        self.extras = self._own
+        self._results = results
+        self.extras = constants + ([] if arena is None else [torch.empty(arena, dtype=torch.uint8)])
         """What follows the routine's arguments."""
-
-    def freeze(self, keys: Sequence[Key], stored: Mapping[Key, Tensor]) -> None:
-        """Call this first, and again after the host has written weights."""
-        self.extras = self._own  # The old values go before the new ones are made.
-        weights = [stored[keys[position]] for position in self._prelude.positions]
-        self.extras = [*self._prelude(weights), *self._own]
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         handles = inductor.to_handles([*arguments, *self.extras])

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tremula
-from tremula.cache import size_limit
+from tremula.cache import Cache, size_limit
 from tremula.cli._table import columns
 from tremula.cli.cache import chosen_folder
 from tremula.errors import TremulaError
@@ -39,6 +39,7 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
         "packages": _packages,
         "settings": _settings,
         "compiler": _compiler,
+        "kernels": _kernels,
         "threads": _threads,
         "devices": _devices,
         "pool": _pool,
@@ -112,6 +113,21 @@ def _compiler() -> str:
             )
         version = _run([*command, "--version"], folder).stdout.partition("\n")[0]
     return f"{version} builds C++17 with OpenMP"
+
+
+def _kernels() -> str:
+    from tremula.kernels.library import instructions, load_all
+    from tremula.kernels.registry import ROWS
+    from tremula.plan import Tuning
+
+    if not Tuning().kernels:
+        return "off, as TREMULA_KERNELS asks"
+    failures = load_all((each for row in ROWS for each in row.libraries), Cache(chosen_folder()))
+    broken = [row.name for row in ROWS if any(each in failures for each in row.libraries)]
+    if failures:
+        reason = next(iter(failures.values()))
+        raise _Warning(f"{reason} PyTorch's slower operators run in place of: {', '.join(broken)}")
+    return f"built for {instructions()}: {', '.join(dict.fromkeys(row.name for row in ROWS))}"
 
 
 def _run(command: list[str], folder: str) -> subprocess.CompletedProcess[str]:

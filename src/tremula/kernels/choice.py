@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch import Tensor, fx
 from tremula._torch.tracing import Tracer
 from tremula.cache import Cache
 from tremula.graph import Apply, Graph, Key, add_call, ancestors, call, is_view, value
-from tremula.kernels.library import BuildError, Library
+from tremula.kernels.frozen import frozen_nodes
+from tremula.kernels.library import load_all
 from tremula.kernels.registry import ROWS
 from tremula.kernels.rows import Match, Row, Site, Stage
 
@@ -33,11 +33,12 @@ class Chooser:
     enabled: bool = True
     chosen: Counter[str] = field(default_factory=Counter)
     """How many matches each row has had."""
+    hindered: bool = False
+    """Whether a row was passed over because its library could not be built."""
 
     def choose(self, stage: Stage, site: Site) -> list[Match]:
-        rows = [
-            r for r in ROWS if self.enabled and (r.stage, r.device) == (stage, self.device.type)
-        ]
+        rows = [r for r in ROWS if r.stage is stage and r.device in (None, self.device.type)]
+        rows = rows if self.enabled else []
         found = {row.name: _worthwhile(row, site) for row in rows}
         rows = self._buildable([row for row in rows if found[row.name]])
         candidates = [(row, match) for row in rows for match in found[row.name]]
@@ -59,25 +60,17 @@ class Chooser:
     def rewrite(self, graph: Graph, *stages: Stage, unchanging: Collection[Key] = ()) -> Graph:
         """A routine's graph with the rows of ``stages``."""
         for stage in stages:
-            if matches := self.choose(stage, Site(graph)):
+            if matches := self.choose(stage, Site(graph, frozen=frozen_nodes(graph, unchanging))):
                 graph = _spliced(graph, matches, self.device)
         return graph
 
     def _buildable(self, rows: Sequence[Row]) -> list[Row]:
-        def failure(library: Library) -> str | None:
-            try:
-                library.load(self.cache)
-            except BuildError as error:
-                return str(error)
-            return None
-
-        libraries = list(dict.fromkeys(library for row in rows for library in row.libraries))
-        with ThreadPoolExecutor() as pool:
-            failures = dict(zip(libraries, pool.map(failure, libraries), strict=True))
-        for message in set(filter(None, failures.values())) - _warned:
+        failures = load_all((each for row in rows for each in row.libraries), self.cache)
+        self.hindered |= bool(failures)
+        for message in set(failures.values()) - _warned:
             _warned.add(message)
             warnings.warn(f"{message} PyTorch's own operators run, more slowly.", stacklevel=2)
-        return [row for row in rows if not any(map(failures.get, row.libraries))]
+        return [row for row in rows if failures.keys().isdisjoint(row.libraries)]
 
 
 def _worthwhile(row: Row, site: Site) -> list[Match]:
@@ -86,7 +79,8 @@ def _worthwhile(row: Row, site: Site) -> list[Match]:
         for match in row.find(site)
         if match.saving > _LEAST_SAVING and not any(x in site.varying for x in match.shared)
     ]
-    return matches if sum(match.saving for match in matches) > _LEAST_TOTAL_SAVING else []
+    total = sum(match.saving for match in matches)
+    return matches if total > _LEAST_TOTAL_SAVING or not row.libraries else []
 
 
 def _order(graph: Graph, matches: Iterable[Match]) -> list[fx.Node | Match] | Match:

@@ -5,7 +5,8 @@ import functools
 import platform
 import re
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -145,3 +146,18 @@ class Library:
 
         setattr(self, name, call)
         return call
+
+
+def load_all(libraries: Iterable[Library], cache: Cache | None) -> dict[Library, str]:
+    """Build ``libraries`` side by side. Returns the reason for each one that failed."""
+    failures: dict[Library, str] = {}
+
+    def load(library: Library) -> None:
+        try:
+            library.load(cache)
+        except BuildError as error:
+            failures[library] = str(error)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(load, dict.fromkeys(libraries)))
+    return failures

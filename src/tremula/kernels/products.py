@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -11,6 +12,8 @@ from tremula.kernels.rows import CALL, MULTIPLICATION, Match, Row, Site, Stage, 
 
 aten = torch.ops.aten
 LIBRARY = Library("products.cpp")
+_FEWEST_PACKED_ROWS, _MOST_PACKED_ROWS = 4, 384
+"""Outside these, a packed copy of a frozen weight gains too little for its memory."""
 
 
 @kernel_operator("(Tensor left, Tensor right, Tensor? addend) -> Tensor")
@@ -24,25 +27,84 @@ def multiply_into(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | 
     """``product``, for other kernels. ``result`` is contiguous, and may be the addend."""
     *count, rows, depth = left.shape
     columns = right.shape[-1]
-    if addend is not None:
-        addend = addend.expand(rows, columns)
-        addend = addend if addend.stride(1) == 1 else addend.contiguous()
     LIBRARY.product(
         *(math.prod(count), rows, columns, depth),
         *(left, left.stride(0), *left.stride()[-2:]),
         *(right, right.stride(0), *right.stride()[-2:]),
-        *(result, addend, 0 if addend is None else addend.stride(0)),
+        *(result, *_with_row_step(addend, rows, columns)),
     )
     return result
 
 
+@kernel_operator("(Tensor right) -> Tensor")
+def pack(right: Tensor) -> Tensor:
+    """For ``packed_product``. The padding suits vectors of any width."""
+    depth, columns = right.shape
+    panels = right.new_empty(depth, math.ceil(columns / 64) * 64)
+    LIBRARY.pack_right(columns, depth, right, *right.stride(), panels, panels.shape[1])
+    return panels
+
+
+@kernel_operator("(Tensor left, Tensor panels, int columns, Tensor? addend) -> Tensor")
+def packed_product(left: Tensor, panels: Tensor, columns: int, addend: Tensor | None) -> Tensor:
+    (rows, depth), result = left.shape, left.new_empty(len(left), columns)
+    left = left if left.stride(1) == 1 else left.contiguous()
+    LIBRARY.packed_product(
+        *(rows, columns, depth, left, left.stride(0), panels.contiguous(), panels.shape[1]),
+        *(result, *_with_row_step(addend, rows, columns)),
+    )
+    return result
+
+
+def _with_row_step(addend: Tensor | None, rows: int, columns: int) -> tuple[Tensor | None, int]:
+    if addend is None:
+        return None, 0
+    addend = addend.expand(rows, columns)
+    addend = addend if addend.stride(1) == 1 else addend.contiguous()
+    return addend, addend.stride(0)
+
+
+def transposed_result(site: Site, node: fx.Node) -> fx.Node | None:
+    """The transpose of a product, if that is all that is read of it."""
+    chain = [node]
+    while (user := site.only_user(chain[-1])) and user.target is aten.t.default:
+        chain.append(user)
+    return None if len(chain) % 2 else chain[-1]
+
+
+def _saving(node: fx.Node, share: float) -> float:
+    return share * value(node).numel() * value(node.args[-1]).shape[-2] * MULTIPLICATION - CALL  # type: ignore[arg-type]
+
+
 @at(aten.mm.default, aten.bmm.default, aten.addmm.default)
 def _products(site: Site, node: fx.Node) -> Match | None:
-    *addend, left, right = node.args
+    *addend, left, right = operands = cast(list[fx.Node], node.args)
     if node.kwargs or not are_float32(node):
         return None
-    saving = 0.2 * value(node).numel() * value(left).shape[-1] * MULTIPLICATION - CALL
+    # Packing does not pay for a few rows, nor a tile for a few terms.
+    rows, depth = value(left).shape[-2:]
+    saving = _saving(node, 0.2 - 6 / max(rows, 1) - 2 / max(depth, 1))
+    if not addend and (result := transposed_result(site, node)):
+        return Match(operands, [result], lambda a, b: product(b.t(), a.t(), None), saving)
     return Match([left, right, *(addend or [None])], [node], product, saving)
 
 
-ROWS = [Row("product", Stage.ROUTINE, _products, 2e-6, [LIBRARY])]
+@at(aten.mm.default, aten.addmm.default)
+def _packed_products(site: Site, node: fx.Node) -> Match | None:
+    *addend, left, right = cast(list[fx.Node], node.args)
+    if node.kwargs or not are_float32(node) or right not in site.frozen or node in site.frozen:
+        return None
+    rows, columns = value(node).shape
+    if not _FEWEST_PACKED_ROWS <= rows <= _MOST_PACKED_ROWS:
+        return None
+
+    def multiply(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
+        return packed_product(left, pack(right), columns, addend)
+
+    return Match([left, right, *(addend or [None])], [node], multiply, _saving(node, 0.25))
+
+
+ROWS = [
+    Row("product", Stage.ROUTINE, _products, 2e-6, [LIBRARY]),
+    Row("packed product", Stage.ROUTINE, _packed_products, 2e-6, [LIBRARY]),
+]

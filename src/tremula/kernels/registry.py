@@ -5,16 +5,22 @@ from tremula.kernels import (
     convolutions,
     embeddings,
     losses,
+    packed_convolutions,
+    product_forms,
     products,
     recurrent,
     row_updates,
+    small_maps,
 )
 from tremula.kernels.chains import rows as chains
 from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
     *products.ROWS,
+    *product_forms.ROWS,
     *convolutions.ROWS,
+    *packed_convolutions.ROWS,
+    *small_maps.ROWS,
     *chains.ROWS,
     *losses.ROWS,
     *recurrent.ROWS,

@@ -34,6 +34,8 @@ class Stage(enum.Enum):
     """In a routine, for a row that joins kernels to each other or to what surrounds them."""
     DIRECT = enum.auto()
     """Last, and only on the direct back end: Inductor does the same in its own way."""
+    COMPILED = enum.auto()
+    """Last, and only for Inductor."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +93,8 @@ class Row:
     error: float
     """A bound on the largest error over the largest exact value, for random operands."""
     libraries: Sequence[Library] = ()
-    device: str = "cpu"
+    device: str | None = "cpu"
+    """None for any."""
 
 
 def at(*operators: Any) -> Callable[[Callable[[Site, fx.Node], Match | None]], Finder]:

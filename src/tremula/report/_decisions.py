@@ -59,7 +59,16 @@ def fusion_rows(step: Step, summary: Summary) -> list[Row]:
         rows.append(("Stages", *_stages(step)))
     if plan.optimizer is not None:
         rows.append(("Optimiser with backward pass", *_update(step)))
-    return [*rows, ("Operators", *_operators(plan, summary))]
+    return [*rows, ("Kernels", *_kernels(plan, summary)), ("Operators", *_operators(plan, summary))]
+
+
+def _kernels(plan: Plan, summary: Summary) -> Row:
+    if summary.kernels:
+        rows = ", ".join(f"{name} ({count})" for name, count in sorted(summary.kernels.items()))
+        return "yes", f"These rows ran, in so many places each: {rows}."
+    if not plan.tuning.kernels:
+        return "no", "Tremula's kernels are turned off."
+    return "no", "No row would gain here, or none can be built. See also: tremula doctor."
 
 
 def _stages(step: Step) -> Row:

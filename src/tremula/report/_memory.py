@@ -75,6 +75,9 @@ def by_kind(step: Step) -> Counter[Use]:
                     use = Use("Stashed activations, at most", _place(routine.device, off_chip))
                     sizes[use] += spec.nbytes * waiting
     for routine in step.routines:
+        for key in routine.prelude.results if routine.prelude else ():
+            use = Use("Made once from frozen weights", str(routine.device))
+            sizes[use] += routine.arguments[key].nbytes
         use = Use("Temporaries, estimated peak", str(routine.device))
         sizes[use] = max(sizes[use], _temporaries(routine))
     return sizes

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import call, tensors_in, value
+from tremula.kernels.frozen import is_pure
 from tremula.transforms.routine import Routine
 
 _DROPPED = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -51,7 +52,7 @@ def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
             values[node] = operator.getitem(*args)
         elif node.target in _DROPPED:
             values[node] = args[0]
-        elif _is_pure(node):
+        elif is_pure(node):
             seconds = math.inf
             for _ in range(_TRIES):
                 started = clock(devices)
@@ -67,11 +68,6 @@ def replay(routine: Routine, arguments: Sequence[Tensor]) -> list[OperatorTime]:
     return times
 
 
-def _is_pure(node: fx.Node) -> bool:
-    """Not so collectives, calls to the host, and users' own operators."""
-    return getattr(node.target, "namespace", None) in ("aten", "prims", "tremula_kernels")
-
-
 def _zeros(like: Any, device: torch.device) -> Any:
     if isinstance(like, Tensor):
         return torch.zeros(like.shape, dtype=like.dtype, device=device)
@@ -79,7 +75,8 @@ def _zeros(like: Any, device: torch.device) -> Any:
 
 
 def _timed(node: fx.Node, seconds: float | None) -> OperatorTime:
-    name = str(getattr(node.target, "overloadpacket", node.target)).removeprefix("aten.")
+    name = str(getattr(node.target, "overloadpacket", node.target))
+    name = name.removeprefix("aten.").replace("tremula_kernels.", "kernel: ")
     operands = [x for operand in node.all_input_nodes for x in tensors_in(value(operand))]
     shapes = [str(list(x.shape)) for x in operands[:4]] + ["..."] * (len(operands) > 4)
     return OperatorTime(name, ", ".join(shapes), seconds)

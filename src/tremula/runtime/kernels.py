@@ -3,16 +3,16 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from tqdm import tqdm
 
-from tremula.backends import direct, inductor, native
+from tremula.backends import direct, inductor
 from tremula.backends.module import Kernel
 from tremula.cache import Cache
-from tremula.graph import Key, new_bytes
+from tremula.graph import new_bytes
 from tremula.plan import Tuning
 from tremula.runtime.agreement import Agreement
 from tremula.toolchain import compiler
@@ -61,13 +61,11 @@ class Kernels:
     def __init__(
         self,
         runs: Mapping[Routine, int],
-        unchanging: Collection[Key],
         tuning: Tuning,
         cache: Cache,
         agreement: Agreement,
     ) -> None:
-        """``runs`` says how often one call runs each routine. None writes ``unchanging``."""
-        self._unchanging = unchanging
+        """``runs`` says how often one call runs each routine."""
         self._routines, self._cache, self._agreement = list(runs), cache, agreement
         self._show_progress = tuning.show_progress
         self._kernels: dict[Routine, Kernel] = {}
@@ -76,23 +74,32 @@ class Kernels:
         self._unpaid = sum(map(_compile_cost, runs))
         self._compilations: list[inductor.Compilation] = []
         self._called = self.compiled = False
+        self._fuses = True
         self.compile_seconds = 0.0
 
     def __getitem__(self, routine: Routine) -> Kernel:
         if routine not in self._kernels:
-            self._kernels[routine] = direct.build(routine.for_direct)
+            self._kernels[routine] = direct.build(self.as_run(routine))
         return self._kernels[routine]
+
+    def as_run(self, routine: Routine) -> Routine:
+        """With the rows of the back end in use."""
+        if self.compiled:
+            return routine.for_inductor
+        return routine.for_direct if self._fuses else routine
 
     def rows(self) -> dict[str, int]:
         """The kernel rows that the back end in use runs, and in how many places."""
-        routines = (r if self.compiled else r.for_direct for r in self._routines)
-        return dict(sum((routine.rows for routine in routines), Counter()))
+        return dict(sum((self.as_run(r).chooser.chosen for r in self._routines), Counter()))
 
     def before_call(self) -> None:
         """Compile once running directly has lost as much time as compiling will take."""
+        first, self._called = not self._called, True
+        if first:  # If one process cannot build its kernels, the others must round as it does.
+            hindered = any(routine.for_direct.chooser.hindered for routine in self._routines)
+            self._fuses = self._agreement.alone or self._agreement.all(not hindered)
         if not self._may_compile:
             return
-        first, self._called = not self._called, True
         self._unpaid -= self._saving
         if self._forced or self._unpaid <= 0 or (first and self._is_cached()):
             self.compile()
@@ -120,17 +127,10 @@ class Kernels:
         self._compilations = []
         self.compile_seconds = time.perf_counter() - start
 
-    def freeze(self, stored: Mapping[Key, Tensor]) -> None:
-        """Redo the work that compiled kernels do only once for the unchanging weights."""
-        for routine, kernel in self._kernels.items():
-            if isinstance(kernel, native.NativeKernel):
-                kernel.freeze(list(routine.arguments), {**stored, **routine.graph.constants})
-
     def _all(self) -> list[inductor.Compilation]:
         if not self._compilations:
             self._compilations = [
-                inductor.prepare(routine, self._unchanging, self._cache)
-                for routine in self._routines
+                inductor.prepare(routine.for_inductor, self._cache) for routine in self._routines
             ]
         return self._compilations
 

@@ -50,17 +50,11 @@ class Machine:
         self.store = Store(step.layout, folder)
         self._rounds, chunks = rounds_and_chunks(step)
         runs = {r: self._rounds * (1 if r in step.updates else chunks) for r in step.routines}
-        written = dict.fromkeys(step.written)
-        unchanging = {
-            key
-            for key, slot in self.store.slots.items()
-            if key.kind == "state" and key not in written and not slot.off_chip
-        }
-        self.kernels = Kernels(runs, unchanging, plan.tuning, Cache(folder), self._agreement)
+        self.kernels = Kernels(runs, plan.tuning, Cache(folder), self._agreement)
         self._runner, self._streams = Runner(step, self.store, self.kernels, folder), Streams(step)
         self._early_checks = _checks_in([step.input_check] if step.input_check else [])
         self._late_checks = _checks_in(step.routines)
-        self._changing = [key for key in written if key in self.store.slots]
+        self._changing = [key for key in step.written if key in self.store.slots]
         self._buffers = [key for key in self._changing if self.store.slots[key].per_replica]
         self._reset("check", PASSED)
         if DYNAMIC_SCALE in self.store.slots:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tremula.backends import direct
 from tremula.backends.native import NativeKernel, NativeLoop, Row
 from tremula.cache import Cache
 from tremula.graph import Key, Spec
@@ -56,7 +57,7 @@ class Runner:
         self._loops_natively = plain and all(device.type == "cpu" for device in devices)
         self._may_capture = plain and _suits_a_cuda_graph(self._routines, devices)
         self._loop: NativeLoop | GraphLoop | None = None
-        self._edition = -1
+        self._edition, self._tuned = -1, False
         # Whoever moves tensors off chip wants the memory back.
         frugal = self._plan.activation_location.off_chip or any(slots[k].off_chip for k in used)
         on_cpu = (routine.graph for routine in self._routines if routine.device.type == "cpu")
@@ -68,6 +69,7 @@ class Runner:
 
     def run(self, call: Mapping[Key, Tensor]) -> None:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
+        self._refresh()
         loop = self._loop_for(call) if self._kernels.compiled else None
         if self._arena is None:
             self._arena = arena_for(self._arena_users, Cache(self._folder))
@@ -79,7 +81,8 @@ class Runner:
 
     def release(self) -> None:
         """Give back the memory that is kept between calls."""
-        self._loop, self._edition, self._arena = None, -1, None
+        self._forget()
+        self._arena = None
 
     @property
     def uploads(self) -> bool:
@@ -87,15 +90,31 @@ class Runner:
         return isinstance(self._loop, GraphLoop)
 
     def _loop_for(self, call: Mapping[Key, Tensor]) -> NativeLoop | GraphLoop | None:
-        if self._edition != self._store.edition:
-            self._loop = None
-            self._kernels.freeze(self._store.tensors)
-            self._loop = self._native_loop(call) if self._loops_natively else None
-            self._edition = self._store.edition
-        elif self._loop is None and self._may_capture and self.watch is None:
-            # Not in the first call, in which Triton's kernels tune themselves.
+        if self._loop is None and self._loops_natively:
+            self._loop = self._native_loop(call)
+        elif self._loop is None and self._may_capture and self._tuned and self.watch is None:
             self._loop = self._graph_loop(call)
+        self._tuned = True  # In the first call, Triton's kernels tune themselves.
         return self._loop
+
+    def _refresh(self) -> None:
+        """After the host has written or moved weights, redo the work that is done only once."""
+        if self._edition == self._store.edition:
+            return
+        self._forget()  # The old values go before the new ones are made.
+        for routine, constants in self._constants.items():
+            if prelude := routine.prelude:
+                given = {**self._store.tensors, **prelude.graph.constants}
+                values = direct.build(prelude)([given[k].to("cpu") for k in prelude.arguments])
+                for key, x in zip(prelude.results, values, strict=True):
+                    constants[key] = x if x.is_mkldnn else _with_strides(x, routine.arguments[key])
+        self._edition = self._store.edition
+
+    def _forget(self) -> None:
+        self._loop, self._edition, self._tuned = None, -1, False
+        for routine, constants in self._constants.items():
+            for key in routine.prelude.results if routine.prelude else ():
+                constants.pop(key, None)
 
     def _run_rounds(self, call: Mapping[Key, Tensor], rounds: int, done: ctypes.c_int64) -> None:
         tensors = {**self._store.tensors, **call}
@@ -125,6 +144,7 @@ class Runner:
         self, routine: Routine, tensors: Mapping[Key, Tensor], row: int, passed: Values
     ) -> None:
         """Run a routine, which takes values from ``passed`` and adds its own."""
+        self._refresh()
         constants, homes, arguments = self._constants[routine], {}, []
         for key, spec in routine.arguments.items():
             if key in tensors:

@@ -93,6 +93,12 @@ class Layout:
         assert self.plan.optimizer is not None
         return self.plan.optimizer.groups[self.group_index[name]]
 
+    def unchanging(self) -> set[Key]:
+        """The weights in memory that only the host ever writes."""
+        changing = {*self.program.written, *self.program.trainable}
+        keys = (Key("state", name) for name in self.program.state if name not in changing)
+        return {key for key in keys if not self.slots[key].off_chip}
+
     def add(self, key: Key, spec: Spec, life: Life = Life.STORED) -> None:
         self.slots[key] = Slot(spec, self.home(key), life)
 

@@ -24,7 +24,6 @@ from tremula.ops.recurrence import RECURRENCE, unrolled
 from tremula.plan import Grouping
 from tremula.program import RANDOM, Program, passes_gradient
 from tremula.transforms import indexing
-from tremula.transforms.convolution import convolve
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
 
@@ -101,7 +100,12 @@ def _joined(lanes: Lanes, function: Callable[..., Tensor], *values: Value) -> Va
 def _convolution(lowering: Lowering, /, node: fx.Node, input: Value, **rest: Any) -> Value | None:
     if laned_in(rest):
         return None
-    return _joined(lowering.lanes, lambda x: convolve(x, **rest), input)
+
+    def convolve(x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+        return torch.convolution(x, **rest)
+
+    return _joined(lowering.lanes, convolve, input)
 
 
 def _group_norm(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value] | None:

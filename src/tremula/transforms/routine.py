@@ -1,7 +1,6 @@
 """Routine: one graph that a back end can run, and the builder that traces one."""
 
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +13,7 @@ from tremula._torch.tracing import Tracer
 from tremula.cache import Cache, folder_for
 from tremula.graph import Graph, Key, Spec, value
 from tremula.kernels.choice import Chooser
+from tremula.kernels.frozen import hoist
 from tremula.kernels.rows import Stage
 from tremula.ops import random_bits
 from tremula.transforms import shard
@@ -32,26 +32,38 @@ class Routine:
     writes: tuple[Key, ...]
     results: tuple[Key, ...]
     chooser: Chooser
+    prelude: "Routine | None" = None
+    """Runs when the host has written weights. Its results are among this routine's arguments."""
 
     @classmethod
     def of(cls, name: str, graph: Graph, chooser: Chooser, layout: Layout) -> "Routine":
-        graph = chooser.rewrite(graph, Stage.ROUTINE, Stage.FUSION)
+        """With its kernels chosen and, on a CPU, the work on unchanging weights taken out."""
+        unchanging = layout.unchanging()
+        graph = chooser.rewrite(graph, Stage.ROUTINE, Stage.FUSION, unchanging=unchanging)
+        early, graph = hoist(graph, unchanging) if chooser.device.type == "cpu" else (None, graph)
+        prelude = early and cls._of(f"{name}, once", early, chooser, layout)
+        return replace(cls._of(name, graph, chooser, layout), prelude=prelude)
+
+    @classmethod
+    def _of(cls, name: str, graph: Graph, chooser: Chooser, layout: Layout) -> "Routine":
         writes = tuple(key for key in graph.outputs if key in layout.slots)
         arguments = {key: Spec.of(value(node)) for key, node in graph.inputs.items()}
         arguments |= {key: layout.slots[key].spec for key in writes}
         results = tuple(key for key in graph.outputs if key not in layout.slots)
         return cls(name, graph, chooser.device, arguments, writes, results, chooser)
 
-    @property
-    def rows(self) -> Counter[str]:
-        """The kernel rows that it runs, and in how many places."""
-        return self.chooser.chosen
-
     @cached_property
     def for_direct(self) -> "Routine":
         """With the rows that only the direct back end needs."""
-        chooser = replace(self.chooser, chosen=self.rows.copy())
-        return replace(self, graph=chooser.rewrite(self.graph, Stage.DIRECT), chooser=chooser)
+        return self._with_rows(Stage.DIRECT)
+
+    @cached_property
+    def for_inductor(self) -> "Routine":
+        return self._with_rows(Stage.COMPILED)
+
+    def _with_rows(self, stage: Stage) -> "Routine":
+        chooser = replace(self.chooser, chosen=self.chooser.chosen.copy())
+        return replace(self, graph=chooser.rewrite(self.graph, stage), chooser=chooser)
 
 
 def chooser_for(layout: Layout, device: torch.device) -> Chooser:
