@@ -15,6 +15,7 @@ from tremula.transforms.coefficients import Coefficients
 from tremula.transforms.cut import Segment, cut
 from tremula.transforms.fuse import Fusion, choose_fusion
 from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Layout
+from tremula.transforms.narrow import skip_unread_rows
 from tremula.transforms.precision import compute_half_in_float
 from tremula.transforms.random import own_random_numbers
 from tremula.transforms.recompute import split_passes
@@ -77,6 +78,9 @@ def build_step(
     # After precision, so that floating-point checks see what is really computed.
     program, checks = add_checks(program, plan.check_floats)
     program, early_checks = hoist_checks(program)
+    # After the checks, which must see every row that PyTorch would.
+    if plan.tuning.kernels:
+        program = skip_unread_rows(program)
     # Before autodiff, so that no backward node has to inherit a stage.
     segments = cut(program, plan, _keeps_stages(program, plan, devices))
     overlap = plan.strategy is Strategy.PIPELINED and _may_overlap(program, segments)
