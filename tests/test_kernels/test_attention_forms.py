@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -6,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import poptorch
-from tests.test_kernels.support import check_training
+from tests.test_kernels.support import assert_within, check_training
 
 KERNEL, PRODUCTS = "attention", "attention from products"
 sdpa = F.scaled_dot_product_attention
@@ -107,3 +108,34 @@ def test_training(form, accumulation):
 
 def test_under_inductor():
     check_training(Layer(FORMS["repeated"][1]), data(), [KERNEL], 2, "inductor")
+
+
+def with_and_without_kernels(model, inputs, accumulation=2):
+    """Eager PyTorch draws other random numbers, so PyTorch's operators in the engine judge."""
+    found = []
+    for kernels in (False, True):
+        own = copy.deepcopy(model)
+        options = poptorch.Options().randomSeed(3)
+        options.Training.gradientAccumulation(accumulation)
+        options.Tremula.backend("direct").kernels(kernels)
+        trainer = poptorch.trainingModel(own, options, poptorch.optim.SGD(own.parameters(), 1e3))
+        trainer(*inputs)
+        pairs = zip(own.parameters(), model.parameters(), strict=True)
+        found.append(torch.cat([(new - old).detach().flatten() for new, old in pairs]))
+    assert_within(found[1], found[0].double(), 1e-5)
+    return trainer.summary().kernels
+
+
+DROPOUTS = {
+    "kernel": lambda q, k, v, m, b: sdpa(q, k, v, blind(m), dropout_p=0.3),
+    "causal": lambda q, k, v, m, b: sdpa(q, k, v, dropout_p=0.3, is_causal=True),
+    "by hand": lambda q, k, v, m, b: plain(q, k, v, then=lambda w: F.dropout(w, 0.1)),
+    "native": lambda q, k, v, m, b: plain(
+        q, k, v, then=lambda w: torch.native_dropout(w, 0.4, True)[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("form", DROPOUTS)
+def test_dropout_draws_the_same_numbers(form):
+    assert PRODUCTS in with_and_without_kernels(Layer(DROPOUTS[form]), data())

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from tremula.graph import value
 from tremula.kernels.attention import LIBRARY, Attention, Settings
+from tremula.kernels.random_numbers import as_uniform
 from tremula.kernels.rows import (
     BYTE,
     CALL,
@@ -231,6 +232,25 @@ def _read_scores(site: Site, form: _Form, node: fx.Node) -> list[fx.Node] | None
     return None
 
 
+def _read_dropout(form: _Form, node: fx.Node, weights: fx.Node) -> bool:
+    """Whether ``node`` multiplies ``weights`` by which of some random numbers pass a threshold."""
+    if node.target is not aten.mul.Tensor or node.args[0] is not weights or form.seed:
+        return False
+    keep, boost = node.args[1], 1.0
+    while isinstance(keep, fx.Node) and _shape(keep) == _shape(weights):
+        if keep.target in _KEEPS_BELOW:
+            draws = as_uniform(_source(keep))
+            form.seed = draws.key if draws and draws.shape == _shape(weights) else None
+            form.settings |= {"threshold": keep.args[1], "keeps_below": _KEEPS_BELOW[keep.target]}
+            form.settings["boost"] *= boost
+            return form.seed is not None and 0 <= form.settings["threshold"] <= 1
+        widens = keep.target is aten._to_copy.default and are_float32(keep)
+        if not (widens or keep.target is aten.detach.default or _factor(keep)):
+            return False
+        keep, boost = _source(keep), boost * (_factor(keep) or 1)
+    return False
+
+
 @at(*_SOFTMAXES)
 def _products(site: Site, node: fx.Node) -> Match | None:
     scores, axis = node.all_input_nodes[0], arguments(node)["dim"]
@@ -243,7 +263,9 @@ def _products(site: Site, node: fx.Node) -> Match | None:
         return None
     weights = node
     while (user := site.only_user(weights)) and user.target is not aten.bmm.default:
-        if not _regroups(user):
+        if form.seed and (factor := _factor(user)):
+            form.settings["boost"] *= factor
+        elif not _regroups(user) and not _read_dropout(form, user, weights):
             return None
         weights = user
     if user is None or user.args[1] is weights:

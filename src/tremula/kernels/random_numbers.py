@@ -71,4 +71,6 @@ def as_uniform(node: fx.Node) -> Uniform | None:
     numbered = getattr(_viewed(index), "target", None) is aten.arange.default
     if not numbered or not value(index).is_contiguous() or value(node).dtype != torch.float32:
         return None
+    if value(index).numel() != value(_viewed(index)).numel():  # Only some of the draws.
+        return None
     return Uniform(key, tuple(value(index).shape), index, step)
