@@ -144,10 +144,18 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+_SCATTERS = (
+    *("index_put", "index_add", "index_copy", "index_fill", "index_reduce"),
+    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter"),
+)
+
+
 @functools.cache
 def in_place_variant(op: Any) -> Any:
-    """``add_`` for ``add``, and so on for element-wise operators; None for any other."""
-    if torch.Tag.pointwise not in getattr(op, "tags", ()) or op.namespace != "aten":
+    """``add_`` for ``add``, and so on for element-wise operators and scatters, or else None."""
+    if getattr(op, "namespace", None) != "aten":
+        return None
+    if torch.Tag.pointwise not in op.tags and op._opname not in _SCATTERS:
         return None
     family = getattr(torch.ops.aten, op._opname + "_", None)
     variant = getattr(family, op._overloadname, None)
@@ -162,3 +170,7 @@ def without_autograd() -> Iterator[None]:
     """For running routines: no gradients, no autocast, and none of their bookkeeping."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         yield
+
+
+is_profiling = torch._C._autograd._profiler_enabled
+"""Whether PyTorch's profiler is recording."""

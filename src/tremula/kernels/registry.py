@@ -13,6 +13,7 @@ from tremula.kernels import (
     small_maps,
 )
 from tremula.kernels.chains import rows as chains
+from tremula.kernels.elementwise import fusion
 from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
@@ -27,4 +28,5 @@ ROWS: list[Row] = [
     *attention_forms.ROWS,
     *embeddings.ROWS,
     *row_updates.ROWS,
+    *fusion.ROWS,
 ]
