@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import value
-from tremula.kernels import cross_entropy, products
+from tremula.kernels import cross_entropy, products, zero_rows
 from tremula.kernels.cross_entropy import CrossEntropy, output_losses
 from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
 
@@ -215,7 +215,7 @@ def _output_layer(site: Site, node: fx.Node) -> Match | None:
     return Match(inputs, [loss.result], function, site.lanes * saving - 12 * CALL, [weight, bias])
 
 
-_LIBRARIES = [cross_entropy.LIBRARY, products.LIBRARY]
+_LIBRARIES = [cross_entropy.LIBRARY, products.LIBRARY, zero_rows.LIBRARY]
 ROWS = [
     Row("cross-entropy", Stage.FORWARD, _cross_entropy, 2e-6, _LIBRARIES[:1]),
     Row("output layer with cross-entropy", Stage.FORWARD, _output_layer, 5e-6, _LIBRARIES),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import value
+from tremula.kernels import zero_rows
 from tremula.kernels.library import Library, kernel_operator
 from tremula.kernels.rows import CALL, MULTIPLICATION, Match, Row, Site, Stage, are_float32, at
 
@@ -25,6 +26,12 @@ def product(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
 
 def multiply_into(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
     """``product``, for other kernels. ``result`` is contiguous, and may be the addend."""
+    if not zero_rows.multiplied_without_zeros(_multiply, result, left, right, addend):
+        _multiply(result, left, right, addend)
+    return result
+
+
+def _multiply(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
     *count, rows, depth = left.shape
     columns = right.shape[-1]
     LIBRARY.product(
@@ -33,7 +40,6 @@ def multiply_into(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | 
         *(right, right.stride(0), *right.stride()[-2:]),
         *(result, *_with_row_step(addend, rows, columns)),
     )
-    return result
 
 
 @kernel_operator("(Tensor right) -> Tensor")
@@ -105,6 +111,6 @@ def _packed_products(site: Site, node: fx.Node) -> Match | None:
 
 
 ROWS = [
-    Row("product", Stage.ROUTINE, _products, 2e-6, [LIBRARY]),
+    Row("product", Stage.ROUTINE, _products, 2e-6, [LIBRARY, zero_rows.LIBRARY]),
     Row("packed product", Stage.ROUTINE, _packed_products, 2e-6, [LIBRARY]),
 ]
