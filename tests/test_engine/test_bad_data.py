@@ -158,3 +158,22 @@ def test_floating_point_exceptions(x):
         trainer(torch.tensor([x]))
     assert_same(model, before)
     assert trainer(torch.ones(1)).isfinite()
+
+
+def test_indices_that_a_buffer_holds_are_checked():
+    class Positions(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(4, 2)
+            self.register_buffer("positions", torch.arange(4))
+
+        def forward(self, x):
+            return x + self.table(self.positions)
+
+    model, x = Positions(), torch.randn(4, 2)
+    wrapper = poptorch.inferenceModel(model)
+    torch.testing.assert_close(wrapper(x), model(x))
+    model.positions += 1
+    wrapper.copyWeightsToDevice()
+    with pytest.raises(poptorch.Error, match="Index 4 is out of range"):
+        wrapper(x)

@@ -220,4 +220,5 @@ def _trace_input_check(layout: Layout, graph: Graph) -> Routine:
     builder = Builder(wide, layout.devices[0], CHUNK_ROUNDING)
     with builder.tracer.active(gradients=False):
         SegmentPass(builder, 0, {}, {}).forward()
-    return builder.finish("input check")
+    # It runs before any prelude has.
+    return Routine.of("input check", builder.graph(), builder.chooser, wide, hoists=False)
