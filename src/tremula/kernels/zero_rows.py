@@ -18,8 +18,8 @@ LIBRARY = Library("zero_rows.cpp")
 Multiply = Callable[[Tensor, Tensor, Tensor, Tensor | None], object]
 """Sets its first operand to ``left @ right + addend``."""
 
-_LEAST_WORK = 40 * CALL / MULTIPLICATION
-"""The multiplications beside which looking costs nothing."""
+_LEAST_WORK = 15 * CALL / MULTIPLICATION
+"""The multiplications for each thread, beside which looking costs next to nothing."""
 
 
 def _sorted_rows(x: Tensor, other: int) -> tuple[Tensor, int] | None:
@@ -41,7 +41,8 @@ def multiplied_without_zeros(
     multiply: Multiply, result: Tensor, left: Tensor, right: Tensor, addend: Tensor | None
 ) -> bool:
     """Does the product and returns True, if enough of it can be left out."""
-    if left.dim() != 2 or left.is_meta or left.numel() * right.shape[1] < _LEAST_WORK:
+    work = left.numel() * right.shape[-1] / torch.get_num_threads()
+    if work < _LEAST_WORK or left.dim() != 2 or left.is_meta:
         return False
     if found := _sorted_rows(left, right.shape[1]):
         order, live = found
