@@ -15,7 +15,7 @@ def drawn(draw, winograd):
         return [draw.choice(choices) for _ in range(2)]
 
     while True:
-        size, padding, dilation = pair(1, 3, 4, 7, 9, 18), pair(0, 1, 1, 3), pair(1, 1, 1, 2, 3)
+        size, padding, dilation = pair(1, 3, 4, 7, 9, 18, 37), pair(0, 1, 1, 3), pair(1, 1, 1, 2, 3)
         taps, stride = ([3, 3], [1, 1]) if winograd else (pair(1, 2, 3, 7), pair(1, 2, 2, 3))
         axes = zip(size, padding, dilation, taps, strict=True)
         groups, (channels, filters) = draw.choice([1, 1, 3]), pair(1, 3, 8, 17, 64, 70, 700)

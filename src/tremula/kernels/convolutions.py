@@ -32,6 +32,8 @@ aten = torch.ops.aten
 _WINDOWS, _WINOGRAD = Library("convolutions.cpp"), Library("winograd.cpp")
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, bool winograd"
 _FEW_CHANNELS = 16
+_SHORTEST_ROW, _LONGEST_ROW = 16, 1024
+"""Of pixels, for it to be one segment of a tile."""
 _FEWEST_IN_A_GROUP = 16
 
 
@@ -137,7 +139,13 @@ def convolution_weight_gradient(x: Tensor, dy: Tensor, shape: list[int], *settin
         dw.zero_()
     else:
         x, g, joined = _with_joined_taps(x, g)
-        _WINDOWS.weight_gradient(g.for_kernel(join_taps=joined), x, _channels_last(dy), dw)
+        geometry, dy = g.for_kernel(join_taps=joined), _channels_last(dy)
+        if joined and _SHORTEST_ROW <= dy.shape[3] <= _LONGEST_ROW:
+            turned = dw.new_empty(*shape[2:], shape[1], shape[0])
+            _WINDOWS.narrow_weight_gradient(geometry, x, dy, turned)
+            dw.copy_(turned.permute(3, 2, 0, 1))
+        else:
+            _WINDOWS.weight_gradient(geometry, x, dy, dw)
     return dw
 
 

@@ -28,6 +28,7 @@ from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
 
 aten = torch.ops.aten
+_ONE_ROW = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
 
 class Lowering:
@@ -102,8 +103,13 @@ def _convolution(lowering: Lowering, /, node: fx.Node, input: Value, **rest: Any
         return None
 
     def convolve(x: Tensor) -> Tensor:
+        settings = dict(rest)
+        if sequence := x.dim() == 3:  # As an image of one row, so that its channels can be last.
+            x, settings["weight"] = x.unsqueeze(2), rest["weight"].unsqueeze(2)
+            settings |= {name: [first, *rest[name]] for name, first in _ONE_ROW.items()}
         x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-        return torch.convolution(x, **rest)
+        y = torch.convolution(x, **settings)
+        return y.squeeze(2) if sequence else y
 
     return _joined(lowering.lanes, convolve, input)
 

@@ -137,6 +137,42 @@ struct Windows {
   }
 };
 
+// Adds some rows of pixels to the transposed gradient of the weights, for an input with so few
+// channels that a row of pixels is in the cache whole. It has no padding at the sides, so each
+// weight meets evenly spaced numbers, which need no packing.
+void differentiate_rows(const Convolution& c, Range rows, Range filters, const float* x,
+                        const float* dy, Result dw) {
+  static thread_local Scratch scratch;
+  const long width = c.across.out_size, together = most(least(256 / width, 16), 1);
+  float* panels = scratch.floats(packed_size(together * width, filters.size()));
+  const float *padding = zeros(c.across.size * c.pixel_step), *windows[16 * kRows];
+  Tile t{windows, c.across.stride * c.pixel_step};
+  t.depth = width, t.result_step = dw.row_step;
+  for (long row = rows.begin; row == rows.begin || row < rows.end; row += together) {
+    t.segments = least(rows.end - row, together);
+    const long terms = t.segments * width;
+    pack(Matrix{dy, c.filters, 1}.from(row * width, filters.begin), terms, filters.size(), panels);
+    const Position first(row, c.down.out_size, 1);
+    Position weight(0, c.down.taps, c.channels);
+    for (long done = 0; done < c.filter_size(); done += kRows) {
+      const long height = least(c.filter_size() - done, kRows);
+      for (long r = 0; r < height; ++r, weight.advance()) {
+        Position p = first;
+        for (long s = 0; s < t.segments; ++s, p.advance()) {
+          const long source = p.row * c.down.stride - c.down.padding + weight.row * c.down.dilation;
+          const float* at = c.pixel(x + weight.column, p.image, source, 0);
+          windows[s * kRows + r] = at ? at : padding;
+        }
+      }
+      for (long n = 0; n < filters.size(); n += kColumns) {
+        t.right = panels + n * terms, t.result = dw.from(done, filters.begin + n).data;
+        t.addend = row > rows.begin ? t.result : nullptr;
+        multiply(t, height, least(filters.size() - n, kColumns));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 KERNEL forward(const Convolution* c, const float* x, const float* weights, const float* bias,
@@ -166,4 +202,15 @@ KERNEL weight_gradient(const Convolution* c, const float* x, const float* dy, fl
                          Windows{*c, x + g * c->channels},
                          Result{dw + g * c->filters * c->filter_size(), c->filter_size()});
   }
+}
+
+// For one group, whose rows of taps are joined. The result's axes are taps, channels and filters.
+KERNEL narrow_weight_gradient(const Convolution* c, const float* x, const float* dy, float* dw) {
+  const long threads = threads_for(c->multiplications(), kMultiplicationsPerThread);
+  const long rows = c->batch * c->down.out_size;
+  const Grid grid{1, most(threads / rows, 1), least(threads, rows)};
+  in_layers(grid, c->filter_size(), c->filters, {dw, c->filters}, [&](long part, long layer, Result to) {
+    differentiate_rows(*c, share(rows, layer, grid.terms), share(c->filters, part, grid.columns, kColumns),
+                       x, dy, to);
+  });
 }

@@ -57,7 +57,8 @@ void convolve(const Convolution& c, Range own, Range filters, const float* x, co
       Position p = patches.at(patch);
       for (long r = 0; r < height; ++r, p.advance()) {
         patches.inputs(p, x, padding, inputs);
-        scatter<FromPixels>(inputs, c.channels, v, [=](long at) { return r * row_step + at; });
+        scatter<FromPixels>(inputs, c.channels, kPatch * c.pixel_step, v,
+                             [=](long at) { return r * row_step + at; });
       }
       for (long filter = first; filter < end; filter += kWide) {
         const long width = least(end - filter, kWide);
@@ -90,7 +91,7 @@ void differentiate(const Convolution& c, Range own, Range filters, Range channel
     Position p = patches.at(patch);
     for (long k = 0; k < depth; ++k, p.advance()) {
       patches.inputs(p, x + channels.begin, padding, pixels);
-      scatter<FromPixels>(pixels, channels.size(), v, [=](long at) {
+      scatter<FromPixels>(pixels, channels.size(), kPatch * c.pixel_step, v, [=](long at) {
         return (at / kColumns * depth + k) * kColumns + at % kColumns;
       });
     }
@@ -99,7 +100,8 @@ void differentiate(const Convolution& c, Range own, Range filters, Range channel
       p = patches.at(patch);
       for (long k = 0; k < depth; ++k, p.advance()) {
         patches.outputs(p, dy + filter, padding, pixels);
-        scatter<FromPatch>(pixels, height, dm, [=](long at) { return k * kStrip + at; });
+        scatter<FromPatch>(pixels, height, kPatch * c.out_step(), dm,
+                            [=](long at) { return k * kStrip + at; });
       }
       for (long channel = 0; channel < channels.size(); channel += kWide) {
         const long width = least(channels.size() - channel, kWide);

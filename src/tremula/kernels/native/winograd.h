@@ -138,11 +138,19 @@ struct Planes {
 };
 
 // Transforms `channels` channels of a square of pixels. `place` gives a channel's place in a plane.
+// The next square is likely to lie `ahead` floats further on.
 template <class Line, class Place>
-INLINE void scatter(const float* const* pixels, long channels, const Planes& planes, Place place) {
+INLINE void scatter(const float* const* pixels, long channels, long ahead, const Planes& planes,
+                    Place place) {
   const long step = planes.step;
   for (long channel = 0; channel < channels; channel += kLanes) {
     float* to = planes.data + place(channel);
+    if (channel % 16 == 0) {  // The processor cannot follow this many streams by itself.
+      UNROLL for (int i = 0; i < Line::kFrom * Line::kFrom; ++i) {
+        __builtin_prefetch(channel + 32 < channels ? pixels[i] + channel + 32
+                                                   : pixels[i] + ahead + channel + 32 - channels);
+      }
+    }
     auto write = [=](int point, Vec x) { store(to + point * step, x); };
     if (channel + kLanes <= channels) {
       transform<Line>([=](int i) { return load(pixels[i] + channel); }, write);
