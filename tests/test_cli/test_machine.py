@@ -105,6 +105,7 @@ def test_doctor_passes_a_working_machine(tremula, monkeypatch):
     assert status == 0, text
     assert {found[name][0] for name in ("versions", "packages", "compiler", "pool")} == {"ok"}
     assert torch.__version__ in found["versions"][1]
+    assert found["kernels"][0] == "ok" and "Winograd convolution" in found["kernels"][1]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,8 @@ def test_doctor_passes_a_working_machine(tremula, monkeypatch):
     [
         ("CXX", "no-such-compiler", "compiler", "warning", "Install g++"),
         ("CXX", "false", "compiler", "warning", "cannot build C++17"),
+        ("CXX", "false", "kernels", "warning", "in place of: product"),
+        ("TREMULA_KERNELS", "0", "kernels", "ok", "off"),
         ("TREMULA_BACKEND", "fast", "settings", "error", "direct"),
         ("TREMULA_DEVICE", "cuda:99", "devices", "error", "TREMULA_DEVICE"),
         ("TREMULA_CACHE_DIR", "file/cache", "cache", "error", "Set TREMULA_CACHE_DIR"),

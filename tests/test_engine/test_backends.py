@@ -18,7 +18,7 @@ from tremula.runtime import kernels
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TREMULA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernels, "_warned", set())
+    monkeypatch.setattr("tremula.toolchain._warned", set())
     return tmp_path
 
 

@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_no_entry(cache):
 
 
 def test_an_unusable_cache_folder_only_costs_speed(tmp_path, monkeypatch):
-    monkeypatch.setattr("tremula.runtime.kernels._warned", set())
+    monkeypatch.setattr("tremula.toolchain._warned", set())
     (tmp_path / "file").touch()
     options = poptorch.Options().enableExecutableCaching(tmp_path / "file/cache")
     options.Tremula.backend("inductor")

@@ -1,6 +1,5 @@
 """The one pass that picks rows, and runs or rewrites a graph with them."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +15,11 @@ from tremula.kernels.frozen import frozen_nodes
 from tremula.kernels.library import load_all
 from tremula.kernels.registry import ROWS
 from tremula.kernels.rows import Match, Row, Site, Stage
+from tremula.toolchain import warn_once
 
 _LEAST_SAVING = 0.0
 _LEAST_TOTAL_SAVING = 200e-6
 """A row that saves a graph less than this is not worth the wait for its library."""
-
-_warned: set[str] = set()
 
 
 @dataclass
@@ -67,9 +65,8 @@ class Chooser:
     def _buildable(self, rows: Sequence[Row]) -> list[Row]:
         failures = load_all((each for row in rows for each in row.libraries), self.cache)
         self.hindered |= bool(failures)
-        for message in set(failures.values()) - _warned:
-            _warned.add(message)
-            warnings.warn(f"{message} PyTorch's own operators run, more slowly.", stacklevel=2)
+        if failures:
+            warn_once(next(iter(failures.values())), "PyTorch's own operators run, more slowly.")
         return [row for row in rows if failures.keys().isdisjoint(row.libraries)]
 
 

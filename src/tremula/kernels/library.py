@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from tremula.cache import Cache, default_folder, digest
-from tremula.errors import TremulaError
-from tremula.toolchain import compiler
+from tremula.errors import PlanError, TremulaError
+from tremula.toolchain import MISSING, compiler
 
 SOURCES = Path(__file__).with_name("native")
 _FLAGS = (
@@ -86,7 +86,7 @@ class Library:
         """Build the library if the cache lacks it. Raises BuildError."""
         program, vectors = compiler(), instructions()
         if program is None:
-            raise BuildError("No C++ compiler was found: install g++, or name one in CXX.")
+            raise BuildError(MISSING)
         if vectors is None:
             raise BuildError("The processor has neither AVX2 nor NEON.")
         settings = [*program, *_FLAGS, *INSTRUCTIONS[vectors]]
@@ -99,13 +99,13 @@ class Library:
             if done.returncode:
                 lines = done.stderr.decode(errors="replace").splitlines() or [""]
                 reason = next((line for line in lines if "error" in line), lines[0])
-                raise BuildError(f"{program[0]} cannot build {self.source} ({reason[:300]}).")
+                raise BuildError(f"{program[0]} cannot build the kernels ({reason[:300]}).")
 
         key = digest(settings, self._flags, _with_headers(self.source, {}))
         try:
             entry = (cache or Cache(default_folder())).get_or_build(key, build)
             shared = ctypes.CDLL(str(entry / "kernels.so"))
-        except OSError as error:
+        except (OSError, PlanError) as error:
             raise BuildError(f"The kernels cannot be stored or loaded ({error}).") from error
         for name, parameters in self._signatures.items():
             function = self._functions[name] = shared[name]

@@ -1,7 +1,6 @@
 """Chooses the back end, and switches from direct to compiled when that will pay."""
 
 import time
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 
@@ -15,7 +14,7 @@ from tremula.cache import Cache
 from tremula.graph import new_bytes
 from tremula.plan import Tuning
 from tremula.runtime.agreement import Agreement
-from tremula.toolchain import compiler
+from tremula.toolchain import MISSING, compiler, warn_once
 from tremula.transforms.routine import Routine
 
 # A model of costs, in seconds. It counts work and never reads a clock, so that every run,
@@ -26,15 +25,7 @@ _COMPILE_ROUTINE = 8.0
 _COMPILE_POINTWISE = 0.01
 _COMPILE_OTHER = 0.12
 
-_warned: set[str] = set()
-
-
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(
-            f"{message} Tremula runs the model uncompiled, which is slower.", stacklevel=2
-        )
+_UNCOMPILED = "Tremula runs the model uncompiled, which is slower."
 
 
 def _is_pointwise(node: fx.Node) -> bool:
@@ -111,7 +102,7 @@ class Kernels:
         start, kernels = time.perf_counter(), []
         cached = self._is_cached()
         if not cached and compiler() is None:
-            _warn_once("No C++ compiler was found: install g++, or name one in CXX.")
+            warn_once(MISSING, _UNCOMPILED)
         else:
             quiet = True if cached or not self._show_progress else None  # None: unless a terminal.
             try:
@@ -119,7 +110,7 @@ class Kernels:
                     kernels.append(compilation.kernel())
             except Exception as error:  # Whatever went wrong, the direct back end still works.
                 reason = str(error).strip().partition("\n")[0][:300]
-                _warn_once(f"Compilation failed ({type(error).__name__}: {reason}).")
+                warn_once(f"Compilation failed ({type(error).__name__}: {reason}).", _UNCOMPILED)
         # Processes must round alike, or their copies of the weights would drift apart.
         if self._agreement.all(len(kernels) == len(self._routines)):
             self._kernels = dict(zip(self._routines, kernels, strict=True))

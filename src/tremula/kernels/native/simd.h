@@ -41,14 +41,20 @@ INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(
 INLINE void store(float* to, Vec x) { *reinterpret_cast<Unaligned*>(to) = x; }
 
 // The sanitiser does not see masked moves.
-#if defined(__AVX2__) && TREMULA_LANES == 8 && !defined(__SANITIZE_ADDRESS__)
-#define TREMULA_MASKED_MOVES
+#ifndef __SANITIZE_ADDRESS__
+#if defined(__AVX512F__) && TREMULA_LANES == 16
+#define TREMULA_MASKS_512
+#elif defined(__AVX2__) && TREMULA_LANES == 8
+#define TREMULA_MASKS_256
+#endif
 #endif
 
 // The first `count` floats, and zeros. Any count will do.
 INLINE Vec load(const float* from, long count) {
   if (count >= kLanes) return load(from);
-#ifdef TREMULA_MASKED_MOVES
+#if defined(TREMULA_MASKS_512)
+  return __builtin_ia32_loadups512_mask(from, Vec{}, (1 << most(count, 0)) - 1);
+#elif defined(TREMULA_MASKS_256)
   return __builtin_ia32_maskloadps256((const Vec*)from, lane_numbers() < int32_t(count));
 #else
   Vec x{};
@@ -57,16 +63,19 @@ INLINE Vec load(const float* from, long count) {
 #endif
 }
 
-// Not a masked store, which takes AMD's processors dozens of cycles.
 INLINE void store(float* to, Vec x, long count) {
   if (count >= kLanes) return store(to, x);
   if (count <= 0) return;
+#if defined(TREMULA_MASKS_512)
+  __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1);
+#else  // AVX2's masked store takes AMD's processors dozens of cycles.
   float spilled[kLanes];
   store(spilled, x);
   long done = 0;
   UNROLL for (long size = kLanes / 2; size > 0; size /= 2) {
     if (count & size) std::memcpy(to + done, spilled + done, 4 * size), done += size;
   }
+#endif
 }
 
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7FFFFFFF); }
