@@ -7,6 +7,16 @@
 enum Cell { kLstm, kGru, kTanh, kRelu };
 constexpr long kGates[] = {4, 3, 1, 1};
 
+// A ratio of polynomials, with a relative error below 4e-7. It needs half the work of `tanh`.
+INLINE Vec quick_tanh(Vec x) {
+  const Vec square = x * x, one = splat(1.f);
+  const Vec above =
+      polynomial(square, 1.f, 0.134095564f, 3.52952513e-3f, 2.11715287e-5f, 1.41466199e-8f);
+  const Vec below =
+      polynomial(square, 1.f, 0.467428803f, 2.60059368e-2f, 3.34127923e-4f, 8.09771166e-7f);
+  return copy_sign(square > 74.f ? one : at_most(abs(x) * above / below, one), x);
+}
+
 // Sequences are [lanes, steps, batch, width]. A row is one sample of one lane.
 struct Layer {
   long cell, lanes, steps, batch, units, reverse;
@@ -113,9 +123,10 @@ class Prefetcher {
   }
   void spread_over(long tiles) { lines_ = divide_up(lines_, most(tiles, 1)); }
   void advance() {
-    for (long line = 0; line < lines_ && next_ < size_; ++line) {
-      __builtin_prefetch(spans_[next_].begin, 0, 2);
-      if ((spans_[next_].begin += 16) >= spans_[next_].end) ++next_;
+    for (long left = lines_; left > 0 && next_ < size_;) {
+      const float *at = spans_[next_].begin, *end = spans_[next_].end;
+      for (; left > 0 && at < end; --left, at += 16) __builtin_prefetch(at, 0, 2);
+      spans_[next_].begin = at, next_ += at >= end;
     }
   }
 

@@ -65,7 +65,7 @@ struct Backward {
       store(carried + u, cell == kGru ? d * gate(1) : Vec{});
       if constexpr (cell == kLstm) {
         const Vec write = gate(0), keep = gate(1), fresh = gate(2), read = gate(3);
-        const Vec squashed = tanh(keep * gate(4) + write * fresh);
+        const Vec squashed = quick_tanh(keep * gate(4) + write * fresh);
         float* cells = d_memory + row * size + u;
         const Vec d_cell = load(cells, n) + d * read * (1.f - squashed * squashed);
         store(cells, d_cell * keep, n);

@@ -57,29 +57,44 @@ struct Forward {
         store(next + u, load(old + u)), store(outputs + at + u, Vec{}, n);
       });
     }
-    // Short loops, of which the processor overlaps many rounds.
-    for (long g = 0; g < (cell == kGru ? 2 : kGates[cell]); ++g) {
-      each_vector([&](long u, long n) __attribute__((always_inline)) {
-        const Vec sum = input(g, u, n) + product(g, u, n);
-        const bool squashed = cell == kTanh || g == 2;
-        store(kept + g * padded + u,
-              cell == kRelu ? at_least(sum, Vec{}) : squashed ? tanh(sum) : sigmoid(sum));
+    // Short loops with few steps that depend on each other, so the processor overlaps many rounds.
+    auto gate = [&](long g, long u) { return load(kept + g * padded + u); };
+    auto keep = [&](long g, long u, Vec y) { store(kept + g * padded + u, y); };
+    auto finish = [&](long u, long n, Vec y) { store(next + u, y), store(outputs + at + u, y, n); };
+    if constexpr (cell == kTanh || cell == kRelu) {
+      return each_vector([&](long u, long n) __attribute__((always_inline)) {
+        const Vec sum = input(0, u, n) + product(0, u, n);
+        const Vec hidden = cell == kTanh ? quick_tanh(sum) : at_least(sum, Vec{});
+        keep(0, u, hidden), finish(u, n, hidden);
       });
     }
-    each_vector([&](long u, long n) __attribute__((always_inline)) {
-      auto gate = [&](long g) { return load(kept + g * padded + u); };
-      Vec hidden = gate(0);
-      if constexpr (cell == kLstm) {
-        const Vec before = load(cells + u, n), after = gate(1) * before + gate(0) * gate(2);
-        store(kept + 4 * padded + u, before), store(cells + u, after, n);
-        hidden = gate(3) * tanh(after);
-      } else if constexpr (cell == kGru) {
-        const Vec recurrent = product(2, u, n), fresh = tanh(input(2, u, n) + gate(0) * recurrent);
-        store(kept + 2 * padded + u, recurrent), store(kept + 3 * padded + u, fresh);
-        hidden = fresh + gate(1) * (load(old + u) - fresh);
-      }
-      store(next + u, hidden), store(outputs + at + u, hidden, n);
-    });
+    for (long g = 0; g < kGates[cell]; ++g) {
+      if (g == 2) continue;
+      each_vector([&](long u, long n) __attribute__((always_inline)) {
+        keep(g, u, exp(-input(g, u, n) - product(g, u, n)));
+      });
+      each_vector([&](long u, long) { keep(g, u, 1.f / (1.f + gate(g, u))); });
+    }
+    if constexpr (cell == kLstm) {
+      each_vector([&](long u, long n) __attribute__((always_inline)) {
+        keep(2, u, quick_tanh(input(2, u, n) + product(2, u, n)));
+      });
+      each_vector([&](long u, long n) __attribute__((always_inline)) {
+        const Vec before = load(cells + u, n), after = gate(1, u) * before + gate(0, u) * gate(2, u);
+        keep(4, u, before), store(cells + u, after, n);
+      });
+      each_vector([&](long u, long n) __attribute__((always_inline)) {
+        finish(u, n, gate(3, u) * quick_tanh(load(cells + u, n)));
+      });
+    } else {
+      each_vector([&](long u, long n) __attribute__((always_inline)) {
+        const Vec recurrent = product(2, u, n);
+        keep(2, u, recurrent), keep(3, u, quick_tanh(input(2, u, n) + gate(0, u) * recurrent));
+      });
+      each_vector([&](long u, long n) __attribute__((always_inline)) {
+        finish(u, n, gate(3, u) + gate(1, u) * (load(old + u) - gate(3, u)));
+      });
+    }
   }
 
   void advance(Part part, long step) const {
