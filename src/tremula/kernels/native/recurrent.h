@@ -1,6 +1,8 @@
 // What the two passes of a recurrent layer share: each step is a product of a few rows with the
 // same packed weights, and some arithmetic on the gates.
 #pragma once
+#include <sched.h>
+
 #include "functions.h"
 #include "matrices.h"
 
@@ -45,6 +47,24 @@ struct Rows {
   float* at(long step, long row) const { return data + step * step_size + row * row_size; }
 };
 
+// OpenMP's barrier makes a system call, which can take longer than a step.
+class alignas(64) Meeting {
+ public:
+  // Arrives, and returns when there have been `total` arrivals since the start.
+  void wait_for(long total) {
+    __atomic_add_fetch(&arrivals_, 1, __ATOMIC_RELEASE);
+    for (long tries = 0; __atomic_load_n(&arrivals_, __ATOMIC_ACQUIRE) < total; ++tries) {
+      if (tries > 1000) sched_yield();  // The others may be waiting for this core.
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+
+ private:
+  long arrivals_ = 0;
+};
+
 // Threads share the rows, and need not meet. Or they share the units too, so that each reads fewer
 // weights, and they meet after every step.
 struct Team {
@@ -79,10 +99,14 @@ struct Team {
         for (long step = 0; step < steps; ++step) body(part_of(i), step);
       });
     }
+    Meeting meeting;
 #pragma omp parallel
-    for (long step = 0; step < steps; ++step) {
-#pragma omp for schedule(static, 1)
-      for (long i = 0; i < size(); ++i) body(part_of(i), step);
+    {
+      const long first = omp_get_thread_num(), threads = least(omp_get_num_threads(), size());
+      for (long step = 0; step < steps && first < threads; ++step) {
+        for (long i = first; i < size(); i += threads) body(part_of(i), step);
+        meeting.wait_for((step + 1) * threads);
+      }
     }
   }
 };
