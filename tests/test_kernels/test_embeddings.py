@@ -9,7 +9,7 @@ from torch import nn
 import poptorch
 from tests.test_kernels.support import assert_within, bound, check_training, scrambled
 from tremula.graph import new_bytes
-from tremula.kernels.embeddings import spread_rows, sum_bags, summed_rows
+from tremula.kernels.embeddings import add_rows, spread_rows, sum_bags, summed_rows
 
 HEIGHT, WIDTH = 211, 6
 
@@ -23,6 +23,7 @@ def table_of(draw, height, width):
 
 def test_summed_rows(threads):
     draw = random.Random(threads)
+    torch.manual_seed(0)
     for _ in range(60):
         height, count = draw.choice([1, 7, 1025, 5000]), draw.choice([0, 1, 9, 2000])
         source = table_of(draw, draw.choice([1, 40]), draw.choice([0, 1, 13, 64, 150]))
@@ -35,10 +36,14 @@ def test_summed_rows(threads):
         rows, sums = summed_rows(indices, source, origins, scales, height)
         assert len(rows.unique()) == len(rows) == min(count, height)
         assert_within(spread_rows(rows, sums, height), exact, bound("lookup gradient"))
+        table, factor = table_of(draw, *exact.shape), torch.tensor(0.3)
+        found = add_rows(table, factor, indices, source, origins, scales)
+        assert_within(found, table + factor * exact, bound("row update"))
 
 
 def test_sums_of_bags(threads):
     draw = random.Random(threads)
+    torch.manual_seed(0)
     for _ in range(40):
         table = table_of(draw, draw.choice([1, 50]), draw.choice([0, 1, 13, 64, 150]))
         shape = [*draw.choice([[], [0], [3, 2], [70]]), draw.choice([0, 1, 5, 40])]
@@ -127,7 +132,10 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize(
     ("name", "backend", "fusion"),
-    [*((name, "direct", 2) for name in OPTIMIZERS), ("sgd", "direct", 1), ("adamw", "inductor", 2)],
+    [
+        *((name, "direct", 2) for name in OPTIMIZERS),
+        *(("sgd", "direct", 1), ("sgd", "inductor", 2), ("adamw", "inductor", 2)),
+    ],
 )
 def test_optimizers_see_a_dense_gradient(name, backend, fusion):
     kind, settings, limit = OPTIMIZERS[name]
@@ -189,4 +197,4 @@ def test_plain_sgd_touches_only_the_rows():
 
     nodes = trained(Lookup(LOOKUPS["bags"]), optimizer, [items()], lambda options: None)
     large = [node.target for node in nodes if new_bytes(node) >= HEIGHT * WIDTH * 4]
-    assert large == [torch.ops.aten.index_put.default]
+    assert large == [add_rows]

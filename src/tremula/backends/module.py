@@ -1,12 +1,14 @@
 """A routine as an FX module that takes its arguments in order and writes slots in place."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from tremula.graph import is_view, value
+from tremula.kernels.library import SLOT_UPDATES
 from tremula.transforms.routine import Routine
 
 aten = torch.ops.aten
@@ -46,10 +48,24 @@ def to_fx(routine: Routine) -> fx.Graph:
         base = base_of(node)
         borrowed = base in written if key in routine.writes else base.op == "placeholder"
         values[key] = add(aten.clone.default, node) if borrowed else node
+    uses = Counter(values.values())
     for key in routine.writes:
-        add(aten.copy_.default, arguments[key], values[key])
+        slot, new = arguments[key], values[key]
+        if uses[new] > 1 or not _update_in_place(slot, new, written):
+            add(aten.copy_.default, slot, new)
     graph.output(tuple(values[key] for key in routine.results))
     return graph
+
+
+def _update_in_place(slot: fx.Node, new: fx.Node, written: Collection[fx.Node]) -> bool:
+    """Compute a slot's new value in the slot, after all its readers, if an operator can."""
+    if new.target not in SLOT_UPDATES or new.args[0] is not slot or new.users:
+        return False
+    if any(base_of(x) in written for x in new.all_input_nodes[1:]):
+        return False
+    slot.graph.call_function(SLOT_UPDATES[new.target], new.args).meta["val"] = None
+    slot.graph.erase_node(new)
+    return True
 
 
 def let_views_copy(graph: fx.Graph) -> None:

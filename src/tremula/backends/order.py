@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 from torch import fx
 
+from tremula._torch.functional import is_in_place
 from tremula.backends.module import base_of
 from tremula.graph import new_bytes, value
 
@@ -57,7 +58,9 @@ def free_early(graph: fx.Graph) -> None:
 
 
 def _may_move(node: fx.Node) -> bool:
-    """Not so collectives, calls to the host, and users' own operators."""
+    """Not so collectives, calls to the host, users' own operators, and what writes in place."""
+    if is_in_place(node):
+        return False
     namespace = getattr(node.target, "namespace", None)
     return node.target is operator.getitem or namespace in ("aten", "tremula_kernels")
 

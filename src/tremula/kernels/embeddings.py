@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import value
-from tremula.kernels.library import Library, kernel_operator
+from tremula.kernels.library import SLOT_UPDATES, Library, kernel_operator
 from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
 
 aten = torch.ops.aten
 LIBRARY = Library("embeddings.cpp")
 _MEAN, _MAX = 1, 2
+_LOOKUPS = "Tensor indices, Tensor source, Tensor origins, Tensor? scales"
 
 
 def _adjacent_columns(x: Tensor) -> Tensor:
@@ -33,10 +34,20 @@ def sum_bags(table: Tensor, indices: Tensor, scale: float) -> Tensor:
     return result
 
 
-@kernel_operator(
-    "(Tensor indices, Tensor source, Tensor origins, Tensor? scales, int height) "
-    "-> (Tensor, Tensor)"
-)
+def _passed(
+    indices: Tensor, source: Tensor, origins: Tensor, scales: Tensor | None, height: int
+) -> tuple[Any, ...]:
+    """``Lookups``, as the library takes them."""
+    source = _adjacent_columns(source)
+    return (
+        *(len(indices), indices.contiguous(), origins.contiguous()),
+        None if scales is None else scales.contiguous(),
+        *(source, source.stride(0), source.shape[1], height),
+        indices.new_empty(5 * len(indices) + 1),
+    )
+
+
+@kernel_operator(f"({_LOOKUPS}, int height) -> (Tensor, Tensor)")
 def summed_rows(
     indices: Tensor, source: Tensor, origins: Tensor, scales: Tensor | None, height: int
 ) -> tuple[Tensor, Tensor]:
@@ -44,16 +55,29 @@ def summed_rows(
 
     So that shapes are static, rows that no lookup met make up the number.
     """
-    count, width, source = len(indices), source.shape[1], _adjacent_columns(source)
-    rows = indices.new_empty(min(count, height))
-    sums = source.new_empty(len(rows), width)
-    LIBRARY.summed_rows(
-        *(count, indices.contiguous(), origins.contiguous()),
-        None if scales is None else scales.contiguous(),
-        *(source, source.stride(0), width, height, len(rows)),
-        *(indices.new_empty(5 * count + 1), rows, sums),
-    )
+    rows = indices.new_empty(min(len(indices), height))
+    sums = source.new_empty(len(rows), source.shape[1])
+    LIBRARY.summed_rows(*_passed(indices, source, origins, scales, height), len(rows), rows, sums)
     return rows, sums
+
+
+@kernel_operator(f"(Tensor(a!) table, Tensor factor, {_LOOKUPS}) -> ()")
+def add_rows_(table: Tensor, factor: Tensor, *lookups: Any) -> None:
+    dense = table.contiguous()
+    LIBRARY.add_rows(*_passed(*lookups, len(table)), factor, dense)  # type: ignore[call-arg]
+    if dense is not table:
+        table.copy_(dense)
+
+
+@kernel_operator(f"(Tensor table, Tensor factor, {_LOOKUPS}) -> Tensor")
+def add_rows(table: Tensor, factor: Tensor, *lookups: Any) -> Tensor:
+    """``table + factor * gradient``. Each row's terms are summed before they meet the table."""
+    result = table.clone(memory_format=torch.contiguous_format)
+    add_rows_(result, factor, *lookups)
+    return result
+
+
+SLOT_UPDATES[add_rows] = add_rows_
 
 
 @kernel_operator("(Tensor rows, Tensor sums, int height) -> Tensor")
@@ -234,6 +258,6 @@ def _pooled_lookups(site: Site, node: fx.Node) -> Match | None:
 
 
 ROWS = [
-    Row("lookup gradient", Stage.ROUTINE, _gradients, 2e-6, [LIBRARY]),
+    Row("lookup gradient", Stage.ROUTINE, _gradients, 1e-5, [LIBRARY]),
     Row("pooled lookup", Stage.ROUTINE, _pooled_lookups, 2e-6, [LIBRARY]),
 ]

@@ -31,6 +31,8 @@ _ELEMENTS = {"float": torch.float32, "double": torch.float64, "long": torch.int6
 _operators = torch.library.Library("tremula_kernels", "DEF")
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 """Each kernel operator's function, for callers that need no dispatcher."""
+SLOT_UPDATES: dict[Any, Any] = {}
+"""For an operator that changes little of its first operand, one that does so in place."""
 
 
 class BuildError(TremulaError):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import ancestors, call, descendants, value
-from tremula.kernels.embeddings import spread_rows
-from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage
+from tremula.kernels.embeddings import LIBRARY, add_rows, spread_rows
+from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32
 
 aten = torch.ops.aten
 _SAME = (aten.detach, aten.alias, aten.clone)
@@ -105,23 +105,65 @@ class _Region:
         return [values[end] for end in self.ends]
 
     def whole(self, rows: Tensor, elsewhere: Tensor, on_rows: Tensor) -> Tensor:
-        return elsewhere.expand(self.shape).contiguous().index_put((rows,), on_rows)
+        if elsewhere.shape != self.shape:
+            elsewhere = elsewhere.expand(self.shape)
+        return elsewhere.contiguous().index_put((rows,), on_rows)
+
+    def added_to(self) -> fx.Node | None:
+        """The operand ``x``, if the one end is ``x + number * gradient``."""
+        table, current = None, self.gradient
+        for node in self.nodes:
+            others = [x for x in node.args if x is not current]
+            tables = [x for x in others if isinstance(x, fx.Node) and value(x).numel() > 1]
+            family = _family(node)
+            if node.kwargs or len(others) != len(node.args) - 1:
+                return None
+            if family in (aten.add, aten.addcmul) and table is None and tables == [node.args[0]]:
+                table = tables[0]
+            elif family not in _SAME:
+                scales = family is aten.mul or (family is aten.div and node.args[0] is current)
+                if table is not None or tables or not scales:
+                    return None
+            current = node
+        return table if self.ends == [current] and are_float32(*self.nodes) else None
+
+    def factor(self, others: Sequence[Tensor]) -> Tensor:
+        """That number."""
+        zero = torch.zeros(1, 1, dtype=torch.float32)
+        return self._run(call, zero + 1, [x if x.numel() == 1 else zero for x in others])[0]
 
 
 def _update(region: _Region, rows: Tensor, *operands: Tensor) -> list[Tensor]:
     return [region.whole(rows, *parts) for parts in region.parts(rows, *operands)]
 
 
+def _addition(region: _Region, table: Tensor, *operands: Any) -> Tensor:
+    return add_rows(table, region.factor(operands[4:]), *operands[:4])
+
+
+def _update_match(site: Site, region: _Region, saving: float) -> Match:
+    """A slot that only gains a multiple of the gradient needs no copy of its rows."""
+    table, graph, end = region.added_to(), site.graph, region.ends[0]
+    keys = [key for key, node in graph.outputs.items() if node is end]
+    if table is None or end.users or [graph.inputs.get(key) for key in keys] != [table]:
+        return Match(region.operands, region.ends, functools.partial(_update, region), saving)
+    lookups: Any = region.operands[0].all_input_nodes[0].args[:4]
+    operands = [table, *lookups, *region.operands[2:]]
+    saving = max(saving, 8 * region.shape.numel() * BYTE)
+    return Match(operands, region.ends, functools.partial(_addition, region), saving)
+
+
 def _sum(region: _Region, rows: Tensor, *operands: Tensor) -> Tensor:
     ((elsewhere, on_rows),) = region.parts(rows, *operands[: len(region.operands) - 1])
     if elsewhere.numel() > 1:
         return region.whole(rows, elsewhere, on_rows).sum()
-    return on_rows.sum() + elsewhere.sum() * (region.shape.numel() - on_rows.numel())
+    unmet = region.shape.numel() - on_rows.numel()
+    return on_rows.sum() + elsewhere.sum() * unmet if unmet else on_rows.sum()
 
 
 def _matches(site: Site, gradient: fx.Node) -> Iterator[Match]:
     shape, count = value(gradient).shape, len(value(gradient.all_input_nodes[0]))
-    if count == shape[0] or not value(gradient).numel():
+    if shape[0] == 1:  # Its one row could not be told from one that is broadcast.
         return
     # A dense gradient with the rows added is just another dense gradient.
     totals = {node for node in gradient.users if node.target is aten.add.Tensor}
@@ -140,7 +182,7 @@ def _matches(site: Site, gradient: fx.Node) -> Iterator[Match]:
 
     if ends := sorted(affected & wanted):
         region = _Region(gradient, ends, affected)
-        yield Match(region.operands, ends, functools.partial(_update, region), saving(region))
+        yield _update_match(site, region, saving(region))
     for node in sorted(sums):
         region = _Region(gradient, node.all_input_nodes, affected)
         # The update may compute the same nodes. As operands, never read, they are left to it.
@@ -154,4 +196,4 @@ def _find(site: Site) -> Iterator[Match]:
             yield from _matches(site, node)
 
 
-ROWS = [Row("row update", Stage.FUSION, _find, 2e-6)]
+ROWS = [Row("row update", Stage.FUSION, _find, 1e-5, [LIBRARY])]
