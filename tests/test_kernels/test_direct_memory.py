@@ -1,5 +1,6 @@
 """What the direct back end overwrites, and how much memory it holds at once."""
 
+import math
 import weakref
 
 import pytest
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.test_kernels.passes import routine_of, run
 from tremula.backends import direct
 from tremula.graph import tensors_in
+from tremula.kernels.elementwise import recomputation
+from tremula.ops import random_bits
 
 
 class Allocations(TorchDispatchMode):
@@ -119,3 +122,26 @@ def test_gradients_do_not_pile_up():
 
     inputs = [*(torch.randn(128, 128) / 11 for _ in range(8)), torch.randn(2, 128)]
     assert peak_of(step, inputs, range(8)) < 1.5 * inputs[0].nbytes
+
+
+def _blocks(*inputs):
+    """Gated layers, each with a norm before it and dropout after it."""
+    *weights, x, key = inputs
+    weights = [w.detach().requires_grad_() for w in weights]
+    for number in range(0, len(weights), 3):
+        gate, up, down = weights[number : number + 3]
+        normed = F.layer_norm(x, [32]) if number % 2 else F.rms_norm(x, [32], eps=1e-5)
+        y = (F.silu(normed @ gate) * (normed @ up)) @ down
+        x = x + y * ((random_bits.uniform(random_bits.derive(key, number), y.shape) < 0.9) / 0.9)
+    return _descend(x.square().mean(), weights)
+
+
+@pytest.mark.parametrize(("worth_a_pass", "kept"), [(0, 3), (math.inf, 5)])
+def test_cheap_results_are_computed_again(worth_a_pass, kept, monkeypatch):
+    monkeypatch.setattr(recomputation, "_WORTH_A_PASS", worth_a_pass)
+    torch.manual_seed(0)
+    layers, x = 10, torch.randn(1024, 32)
+    weights = [torch.randn(32, 32) / 6 for _ in range(3 * layers)]
+    peak = peak_of(_blocks, [*weights, x, torch.tensor(12345)], range(len(weights)))
+    # Eager PyTorch keeps seven tensors a layer. The last layer may keep all of its own.
+    assert peak < (kept * layers + 8) * x.nbytes

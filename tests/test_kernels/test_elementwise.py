@@ -165,6 +165,9 @@ OVER_ROWS = {
     "rms norm": lambda x, w, b: F.rms_norm(x + b, w.shape, w, 1e-5),
     "written out": lambda x, w, b: _rms_norm(x + b, w),
     "softmax": lambda x, w, b: (x * w + b).softmax(-1),
+    "safe softmax": lambda x, w, b: torch.ops.aten._safe_softmax(
+        (x * w + b).masked_fill(x[..., :1] > 1, -math.inf), -1
+    ),
     "softmax across": lambda x, w, b: (x * w).softmax(1) + b,
 }
 

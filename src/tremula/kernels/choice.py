@@ -35,8 +35,7 @@ class Chooser:
     """Whether a row was passed over because its library could not be built."""
 
     def choose(self, stage: Stage, site: Site) -> list[Match]:
-        rows = [r for r in ROWS if r.stage is stage and r.device in (None, self.device.type)]
-        rows = rows if self.enabled else []
+        rows = self._rows(stage)
         found = {row.name: _worthwhile(row, site) for row in rows}
         rows = self._buildable([row for row in rows if found[row.name]])
         candidates = [(row, match) for row in rows for match in found[row.name]]
@@ -58,9 +57,17 @@ class Chooser:
     def rewrite(self, graph: Graph, *stages: Stage, unchanging: Collection[Key] = ()) -> Graph:
         """A routine's graph with the rows of ``stages``."""
         for stage in stages:
+            for row in self._rows(stage):
+                prepared = row.prepare(graph) if row.prepare else graph
+                if prepared is not graph and self._buildable([row]):
+                    graph = prepared
             if matches := self.choose(stage, Site(graph, frozen=frozen_nodes(graph, unchanging))):
                 graph = _spliced(graph, matches, self.device)
         return graph
+
+    def _rows(self, stage: Stage) -> list[Row]:
+        rows = [r for r in ROWS if r.stage is stage and r.device in (None, self.device.type)]
+        return rows if self.enabled else []
 
     def _buildable(self, rows: Sequence[Row]) -> list[Row]:
         failures = load_all((each for row in rows for each in row.libraries), self.cache)

@@ -95,6 +95,8 @@ class Row:
     libraries: Sequence[Library] = ()
     device: str | None = "cpu"
     """None for any."""
+    prepare: Callable[[Graph], Graph] | None = None
+    """Rewrites a routine before its stage, in a way that pays only if this row can run."""
 
 
 def at(*operators: Any) -> Callable[[Callable[[Site, fx.Node], Match | None]], Finder]:

@@ -40,11 +40,10 @@ def _gelu_gate(x: Term, approximate: str) -> Term:
 
 
 def _gelu_backward(gradient: Term, x: Term, approximate: str) -> Term:
+    if approximate != "tanh":
+        return gradient * Term("gelu_slope", x)
     gate = _gelu_gate(x, approximate)
-    if approximate == "tanh":
-        slope = gate * (1 - gate) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
-    else:
-        slope = Term("normal_pdf", x)
+    slope = gate * (1 - gate) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
     return gradient * (x * slope + gate)
 
 
@@ -129,7 +128,6 @@ ARITHMETIC: dict[Any, Formula] = {
     aten.addcdiv.default: lambda x, y, z, value: x + y * value / z,
     aten.neg.default: lambda x: -x,
     aten.reciprocal.default: lambda x: 1 / x,
-    aten.rsqrt.default: lambda x: 1 / sqrt(x),
     aten.pow.Tensor_Scalar: _power,
     **dict.fromkeys(
         [aten.sign.default, aten.sgn.default], lambda x: where(x > 0, 1, where(x < 0, -1, 0))
@@ -137,7 +135,7 @@ ARITHMETIC: dict[Any, Formula] = {
     **{
         getattr(aten, name).default: functools.partial(Term, name)
         for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid")
-        + ("maximum", "minimum")
+        + ("rsqrt", "maximum", "minimum")
     },
     **dict.fromkeys([aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default], _clamp),
     aten.clamp_min.default: lambda x, low: _clamp(x, low, None),
@@ -168,3 +166,10 @@ ARITHMETIC: dict[Any, Formula] = {
     ),
 }
 """With a floating-point result."""
+
+SLOW_IN_PYTORCH = {
+    *(aten.where.self, aten.masked_fill.Scalar, aten.masked_fill.Tensor),
+    *(aten.tanh.default, aten.sigmoid.default, aten.silu.default, aten.silu_backward.default),
+    *(aten.gelu.default, aten.gelu_backward.default),
+}
+"""Worth a pass even alone."""

@@ -8,6 +8,7 @@ from tremula.graph import value
 from tremula.kernels.elementwise.assembly import assemble
 from tremula.kernels.elementwise.groups import Group, Grouping
 from tremula.kernels.elementwise.passes import LIBRARY, fused_pass
+from tremula.kernels.elementwise.recomputation import recomputed
 from tremula.kernels.elementwise.walks import Walk, extent
 from tremula.kernels.rows import BYTE, Match, Row, Site, Stage
 
@@ -46,4 +47,4 @@ def _passes(site: Site) -> Iterator[Match]:
     return filter(None, (_match(group, grouping.outputs(group)) for group in grouping.groups))
 
 
-ROWS = [Row("element-wise pass", Stage.DIRECT, _passes, 2e-6, [LIBRARY])]
+ROWS = [Row("element-wise pass", Stage.DIRECT, _passes, 2e-6, [LIBRARY], prepare=recomputed)]

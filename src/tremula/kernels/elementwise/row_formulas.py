@@ -3,13 +3,14 @@
 A formula takes the length of a row and the operator's arguments, and gives all its results.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tremula.kernels.elementwise.formulas import exp, sqrt
-from tremula.kernels.elementwise.terms import Term
+from tremula.kernels.elementwise.formulas import exp
+from tremula.kernels.elementwise.terms import Term, where
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ def _layer_norm(
 ) -> list[Term]:
     mean = _sum(input) / row
     centred = input - mean
-    rstd = 1 / sqrt(_sum(centred * centred) / row + eps)
+    rstd = Term("rsqrt", _sum(centred * centred) * (1 / row) + eps)
     y = centred * rstd * (weight or 1)
     return [y + bias if bias else y, mean, rstd]
 
@@ -49,13 +50,22 @@ def _softmax(row: int, self: Term, **_: Any) -> list[Term]:
     return [weights * (1 / _sum(weights))]
 
 
+def _safe_softmax(row: int, self: Term, **_: Any) -> list[Term]:
+    """A row that is all minus infinity gives zeros."""
+    largest = Term("row_largest", self)
+    weights = exp(self - where(largest > -math.inf, largest, 0))
+    total = _sum(weights)
+    return [weights * where(total <= 0, 0, 1 / total)]
+
+
 def _softmax_backward(row: int, grad_output: Term, output: Term, **_: Any) -> list[Term]:
     return [(grad_output - _sum(grad_output * output)) * output]
 
 
 RULES: dict[Any, Rule] = {
-    aten.native_layer_norm.default: Rule(_layer_norm, 1),
-    aten.native_layer_norm_backward.default: Rule(_layer_norm_backward, 2, summed=(1, 2)),
+    aten.native_layer_norm.default: Rule(_layer_norm, 0),
+    aten.native_layer_norm_backward.default: Rule(_layer_norm_backward, 0, summed=(1, 2)),
     aten._softmax.default: Rule(_softmax, 1),
+    aten._safe_softmax.default: Rule(_safe_softmax, 8),
     aten._softmax_backward_data.default: Rule(_softmax_backward, 0),
 }

@@ -143,7 +143,8 @@ def _element_wise(storage: Storage, node: fx.Node) -> Step | None:
         return None
     loop = _Loop(storage, *dense_form(value(node))[:2])
     reads = [loop.read(x) for x in named if isinstance(x, fx.Node)]
-    return Step(node, loop.size, reads, [loop.write(node, result)])
+    extra = 4 * loop.size * (node.target in formulas.SLOW_IN_PYTORCH)
+    return Step(node, loop.size, reads, [loop.write(node, result)], None, extra)
 
 
 def _uniform(storage: Storage, node: fx.Node) -> Step | None:
@@ -151,7 +152,7 @@ def _uniform(storage: Storage, node: fx.Node) -> Step | None:
         return None
     loop = _Loop(storage, *dense_form(value(node))[:2])
     reads = [loop.read(drawn.index)._replace(owner=None), *map(loop.read, (drawn.step, drawn.key))]
-    result = Term("uniform", Term("int_multiply_add", *map(_read, range(3))))
+    result = Term("uniform", *map(_read, range(3)))
     return Step(
         node, loop.size, reads, [loop.write(node, result)], None, _HASH_PASSES * 4 * loop.size
     )

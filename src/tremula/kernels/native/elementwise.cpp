@@ -1,19 +1,19 @@
 // An interpreter of element-wise programs, in the manner of numexpr: each instruction runs over a
 // tile that stays in the cache, so the tensors are read and written once. See program.h.
 #include "instructions.h"
-#include "operands.h"
+#include "reductions.h"
 #include "threads.h"
 
 namespace {
 
 constexpr long kTile = 512;
-constexpr long kLongRow = 192;     // Worth a tile of its own, in which broadcasting needs no copy.
-constexpr long kSquareSide = 32;   // Of the tiles in which an operand is transposed.
+constexpr long kTileOfRows = 1536;  // Larger, since the instructions on narrow values cost as much.
+constexpr long kTransposedRows = 16;  // A cache line of the transposed operand.
 constexpr double kWorkPerThread = 60e3;  // Instructions, times elements.
 
 // Cuts the loops into tiles.
 struct Tiling {
-  long rows = 1, columns, tile_rows, tile_columns, across;
+  long rows = 1, columns, tile_rows, tile_columns, pitch, across;
 
   Tiling(const Program& program, const Operand* operands) {
     const long rank = program.rank;
@@ -24,53 +24,31 @@ struct Tiling {
       const Operand& x = operands[i];
       transposed |= x.type != Type::index && x.stride > 1 && x.strides[rank - 2] == 1;
     }
-    if (transposed) {
-      tile_columns = least(columns, kSquareSide);
-    } else if (program.whole_rows || columns < 2 * kTile) {
-      tile_columns = columns;
-    } else {
-      tile_columns = round_up(divide_up(columns, columns / kTile), 2 * kStride);
-    }
-    tile_rows = transposed                ? round_up(kSquareSide * kSquareSide / tile_columns, kLanes)
-                : tile_columns < kLongRow ? kTile / tile_columns
-                                          : 1;
-    if (tile_rows > kStride) tile_rows = tile_rows / kStride * kStride;
+    const long size = program.whole_rows ? kTileOfRows : kTile;
+    const long wanted = transposed ? 4 * size / kTransposedRows : size;
+    const long pieces = program.whole_rows ? 1 : most((columns + wanted / 2) / wanted, 1);
+    tile_columns = least(columns, round_up(divide_up(columns, pieces), 4 * kLanes));
+    pitch = round_up(tile_columns, kLanes);
+    tile_rows = most((size + pitch / 2) / pitch, 1);
+    if (transposed) tile_rows = round_up(tile_rows, kTransposedRows);
     across = divide_up(columns, tile_columns);
   }
 
   long count() const { return divide_up(rows, tile_rows) * across; }
 
-  Tile operator[](long number) const {
-    const long row = number / across * tile_rows, column = number % across * tile_columns;
+  Tile at(long row, long column) const {
     return {row, least(tile_rows, rows - row), column, least(tile_columns, columns - column)};
   }
-};
 
-void accumulate(const Operand& x, const Tile& tile, Value value, double* totals) {
-  const long step = value.step != 0;
-  x.each(tile, [&](Rows rows, long position) {
-    using Floats = float __attribute__((vector_size(2 * kLanes), aligned(4), may_alias));
-    using Doubles = double __attribute__((vector_size(4 * kLanes), aligned(8), may_alias));
-    const float* from = value.at + position * step;
-    double* to = totals + rows.offset;
-    for (long row = 0; row < rows.count; ++row, to += rows.row_stride, from += rows.columns * step) {
-      if (rows.stride == 0) {
-        *to += reduce_row(Code::row_sum, rows.columns, from, step, from, step);
-        continue;
-      }
-      long i = 0;
-      for (; rows.stride == 1 && i + kLanes / 2 <= rows.columns; i += kLanes / 2) {
-        const Floats terms = *reinterpret_cast<const Floats*>(from + i * step);
-#ifdef TREMULA_AVX2_CONVERSIONS
-        *reinterpret_cast<Doubles*>(to + i) += __builtin_ia32_cvtps2pd256(terms);
-#else
-        *reinterpret_cast<Doubles*>(to + i) += __builtin_convertvector(terms, Doubles);
-#endif
-      }
-      for (; i < rows.columns; ++i) to[i * rows.stride] += from[i * step];
-    }
-  });
-}
+  Tile operator[](long number) const {
+    return at(number / across * tile_rows, number % across * tile_columns);
+  }
+
+  Tile after(const Tile& tile) const {
+    const long column = tile.column + tile_columns;
+    return column < columns ? at(tile.row, column) : at(tile.row + tile_rows, 0);
+  }
+};
 
 // One thread's registers.
 class Machine {
@@ -79,87 +57,109 @@ class Machine {
   Machine(const Program& program, const Operand* operands, const Tiling& tiling, Value* values,
           double* totals, const long* starts)
       : operands_(operands), values_(values), totals_(totals), starts_(starts),
-        pitch_(round_up(tiling.tile_rows * tiling.tile_columns, kStride) + 2 * kStride) {
+        pitch_(tiling.pitch), wide_(round_up(tiling.tile_rows * pitch_ + kLanes, 16)),
+        size_(wide_ + round_up((tiling.tile_rows + 1) * kLanes, 16)) {
     static thread_local Scratch scratch;
-    registers_ = scratch.floats(program.registers * pitch_);
-    std::memset(registers_, 0, program.registers * pitch_ * sizeof(float));
-    for (long i = 0; i < program.registers; ++i) values_[i] = {registers_, 0};
-    for (long i = 0; i < program.scalars; ++i) run(program.code()[i], {0, 1, 0, 1});
+    registers_ = scratch.floats(program.registers * size_);
+    run(program.code(), program.code() + program.scalars, {0, 1, 0, 1}, nullptr, 0);
   }
 
-  __attribute__((noinline)) void run(const Instruction& instruction, Tile tile) {
-    const Value* sources[4];
-    UNROLL for (long i = 0; i < 4; ++i) sources[i] = values_ + instruction.sources[i];
-    const Value a = *sources[0];
-    const Operand* operand = operands_ + instruction.detail;
-    const long columns = tile.columns;
-    float *own = registers_ + instruction.result * pitch_, *to = own;
-    if (instruction.narrow) tile.columns = 1;
-    switch (instruction.code) {
-      case Code::constant: {
-        const Vec x = Vec(Bits{} + uint32_t(instruction.detail));
-        return repeat(instruction.result, x);
-      }
-      case Code::load:
-        if (operand->stride == 0 && tile.rows == 1) {
-          load_tile(*operand, {tile.row, 1, 0, 1}, own);
-          return repeat(instruction.result, first_of(own));
-        }
-        if (!(to = operand->in_place(tile))) load_tile(*operand, tile, to = own);
-        break;
-      case Code::store:
-        if (operand->in_place(tile) != a.at) store_tile(*operand, tile, a);
-        return;
-      case Code::accumulate:
-        return accumulate(*operand, tile, a, totals_ + starts_[instruction.detail]);
-      case Code::spread:
-        if (tile.rows == 1) return repeat(instruction.result, first_of(a.at));
-        for (long row = 0; row < tile.rows; ++row) {
-          const Vec x = first_of(a.at + (a.step ? row : 0));
-          for (long i = 0; i < columns; i += kLanes) store(own + row * columns + i, x);
-        }
-        break;
-      case Code::row_sum:
-      case Code::row_dot:
-      case Code::row_largest: {
-        const long a_step = a.step != 0, b_step = sources[1]->step != 0;
-        const bool dot = instruction.code == Code::row_dot;
-        for (long row = 0; row < tile.rows; ++row) {
-          const float* b = dot ? sources[1]->at + row * columns * b_step : nullptr;
-          own[row] =
-              reduce_row(instruction.code, columns, a.at + row * columns * a_step, a_step, b, b_step);
-        }
-        if (tile.rows == 1) return repeat(instruction.result, first_of(own));
-        break;
-      }
-      default:
-        if (instruction.detail >= 0 && !(to = operand->in_place(tile))) to = own;
-        compute(instruction.code, to, tile.size(), sources);
-    }
-    values_[instruction.result] = {to, kStride};
+  __attribute__((noinline)) void run(const Instruction* first, const Instruction* last,
+                                     const Tile& tile, const float* const* ahead, long fetches) {
+    Job job{{}, 0, 0, values_, nullptr, ahead, ahead + fetches, has_slow_, false};
+    for (; first < last; ++first) run(*first, tile, job);
+    has_slow_ = job.has_slow;
   }
 
  private:
-  static Vec first_of(const float* values) {
-    uint32_t bits;
-    std::memcpy(&bits, values, sizeof bits);
-    return Vec(Bits{} + bits);
+  __attribute__((always_inline)) void run(const Instruction& instruction, Tile tile, Job& job) {
+    const Operand* operand = operands_ + instruction.detail;
+    const long columns = tile.columns;
+    const bool narrow = instruction.narrow;
+    auto source = [&](long i) { return values_[instruction.sources[i]]; };
+    float* const own = registers_ + instruction.result * size_;
+    Value result{own, 1, narrow ? 1 : pitch_};
+    // After the others, where the results of an instruction that reads them cannot reach.
+    const Value repeating{own + wide_, 0, tile.rows > 1 ? kLanes : 0};
+    if (narrow) tile.columns = 1;
+    switch (instruction.code) {
+      case Code::constant:
+        store((result = repeating).at, Vec(Bits{} + uint32_t(instruction.detail)));
+        break;
+      case Code::load:
+        if (const Value memory = operand->in_place(tile); memory.at) {
+          result = memory;
+          break;
+        }
+        if (!narrow && operand->stride == 0) result = repeating, tile.columns = 1;
+        load_tile(*operand, tile, result);
+        break;
+      case Code::store:
+        if (operand->in_place(tile).at != source(0).at) store_tile(*operand, tile, source(0));
+        return;
+      case Code::spread:
+        result = repeating;
+        for (long row = 0; row < tile.rows; ++row) {
+          uint32_t bits;
+          std::memcpy(&bits, source(0).row(row), sizeof bits);
+          store(result.row(row), Vec(Bits{} + bits));
+        }
+        break;
+      case Code::row_sum:
+        for (long row = 0; row < tile.rows; ++row) {
+          own[row] = sum_row<false>(source(0), source(0), row, columns);
+        }
+        break;
+      case Code::row_dot:
+        for (long row = 0; row < tile.rows; ++row) {
+          own[row] = sum_row<true>(source(0), source(1), row, columns);
+        }
+        break;
+      case Code::row_largest:
+        for (long row = 0; row < tile.rows; ++row) own[row] = largest_in_row(source(0), row, columns);
+        break;
+      case Code::accumulate:
+        return accumulate<false>(*operand, tile, source(0), source(0), totals(instruction));
+      case Code::accumulate_products:
+        return accumulate<true>(*operand, tile, source(0), source(1), totals(instruction));
+      default:
+        if (instruction.detail >= 0) {
+          if (const Value memory = operand->in_place(tile); memory.at) result = memory;
+        }
+        job.result = result, job.sources = instruction.sources;
+        job.rows = narrow ? 1 : tile.rows, job.columns = narrow ? tile.rows : columns;
+        job.is_narrow = narrow;
+        compute(instruction.code, job);
+    }
+    values_[instruction.result] = result;
   }
 
-  // At the register's end, where the result of an instruction that reads it cannot reach.
-  void repeat(long result, Vec x) {
-    float* to = registers_ + (result + 1) * pitch_ - kStride;
-    store(to, x), store(to + kLanes, x);
-    values_[result] = {to, 0};
+  double* totals(const Instruction& instruction) const {
+    return totals_ + starts_[instruction.detail];
   }
 
   const Operand* operands_;
   Value* values_;
   double* totals_;
   const long* starts_;
-  long pitch_;
+  long pitch_, wide_, size_;
   float* registers_;
+  bool has_slow_ = false;
 };
+
+// Lists where `tile` starts in each tensor that holds it in one piece.
+long starts_in_memory(const Program& program, const Operand* operands, Tile tile, const float** to) {
+  long count = 0;
+  for (const Operand* x = operands; x < operands + program.operands; ++x) {
+    if (x->type != Type::float32 || x->stride != 1 || !x->adjoining) continue;
+    const float* at = reinterpret_cast<const float*>(x->memory) + x->offset;
+    to[count] = at + x->offset_of(tile.row, tile.column);
+    long same = 0;
+    while (to[same] != to[count]) ++same;
+    count += same == count;
+  }
+  return count;
+}
 
 // Adds up the threads' totals, which are `pitch` apart.
 void store_totals(const Operand& x, long divisor, const double* totals, long parts, long pitch) {
@@ -174,7 +174,7 @@ void store_totals(const Operand& x, long divisor, const double* totals, long par
       for (long i = 0; i < count; ++i) sums[i] += totals[part * pitch + first + i];
     }
     for (long i = 0; i < count; ++i) values[i] = sums[i] / divisor;
-    store_tile(flat, {0, 1, first, count}, {values, kStride});
+    store_tile(flat, {0, 1, first, count}, {values, 1, 0});
   }
 }
 
@@ -204,9 +204,13 @@ KERNEL run_pass(const void* words, const void* addresses) {
     Machine machine(program, shared, tiling, values, totals + part * pitch, shared_starts);
     const Instruction* const code = program.code();
     const Range range = share(tiling.count(), part, parts);
+    const float* ahead[program.operands];
+    Tile next = tiling[range.begin];
     for (long number = range.begin; number < range.end; ++number) {
-      const Tile tile = tiling[number];
-      for (long i = program.scalars; i < program.length; ++i) machine.run(code[i], tile);
+      const Tile tile = next;
+      next = tiling.after(tile);
+      const long fetches = number + 1 < range.end ? starts_in_memory(program, shared, next, ahead) : 0;
+      machine.run(code + program.scalars, code + program.length, tile, ahead, fetches);
     }
   });
   for (long i = 0; i < program.operands; ++i) {

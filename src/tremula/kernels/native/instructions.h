@@ -1,5 +1,7 @@
 // The instructions that compute.
 #pragma once
+#include <utility>
+
 #include "conversions.h"
 #include "functions.h"
 #include "random.h"
@@ -27,87 +29,142 @@ INLINE Vec exp_minus_one(Vec x) {
   return abs(x) < 0.35f ? x + x * x * series : exp(x) - 1.f;
 }
 
+INLINE Vec normal_cdf(Vec x) { return erf(x * 0.707106781f) * 0.5f + 0.5f; }
+
+// The tail is formula 26.2.17 of Abramowitz and Stegun, which shares the density's exponential.
+INLINE Vec gelu_slope(Vec x) {
+  const Vec density = exp(x * x * -0.5f) * 0.398942280f, t = 1.f / (abs(x) * 0.2316419f + 1.f);
+  const Vec tail = density * t * polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f,
+                                            -1.821255978f, 1.330274429f);
+  return x * density + (x < 0 ? tail : 1.f - tail);
+}
+
 INLINE Vec truth(Ints condition) { return Vec(condition & Ints(splat(1.f))); }
 
-template <class Function, class... Values>
-INLINE void map(float* to, long count, Function function, Values... values) {
-  for (const float* end = to + count; to < end; to += kStride, ((values.at += values.step), ...)) {
-    const Vec first = function(load(values.at)...), second = function(load(values.at + kLanes)...);
-    store(to, first);
-    store(to + kLanes, second);
+// What an instruction works on.
+struct Job {
+  Value result;
+  long rows, columns;
+  const Value* values;
+  const long* sources;
+  // The memory of the next tile, for each tensor. Instructions take turns to fetch it as they
+  // compute, or the processor would wait for memory and for arithmetic in turn.
+  const float* const* ahead;
+  const float* const* last_ahead;
+  bool has_slow;  // Then the quick ones leave it to the slow ones.
+  bool is_narrow;
+};
+
+// Reads one source along a row. One that is the same all along it stays in a register.
+template <bool kSame>
+struct Cursor {
+  const float* at;
+  long step;
+  Vec same;
+  Cursor(const Value& value, long row) : at(value.row(row)), step(value.step * kLanes) {
+    if (kSame) same = load(at);
+  }
+  Vec operator[](long i) const { return kSame ? same : load(at + i * step); }
+  void advance() { at += kSame ? 0 : 2 * step; }
+};
+
+template <int kFetches, class Function, class... Cursors>
+INLINE void map_row(float* to, long count, const float** ahead, Function function, Cursors... x) {
+  long i = 0;
+  for (; i + kLanes < count; i += 2 * kLanes, (x.advance(), ...)) {
+    const Vec first = function(x[0]...), second = function(x[1]...);
+    store(to + i, first), store(to + i + kLanes, second);
+    UNROLL for (int k = 0; k < kFetches; ++k) {
+      UNROLL for (int line = 0; line < 2 * kLanes; line += 16) __builtin_prefetch(ahead[k] + i + line);
+    }
+  }
+  if (i < count) store(to + i, function(x[0]...));
+  UNROLL for (int k = 0; k < kFetches; ++k) ahead[k] += count;
+}
+
+// The first kVarying sources may vary along a row.
+template <int kFetches, int kVarying, class Function, int... kSource>
+static __attribute__((noinline)) void map(Job& job, Function function,
+                                          std::integer_sequence<int, kSource...>) {
+  const Value to = job.result, from[] = {job.values[job.sources[kSource]]...};
+  const long rows = job.rows, columns = job.columns;
+  const float* ahead[kFetches];
+  const bool fetches = !job.is_narrow && (kFetches > 1 || !job.has_slow);
+  job.has_slow |= fetches && kFetches > 1;
+  UNROLL for (auto& each : ahead) {
+    each = fetches && job.ahead < job.last_ahead ? *job.ahead++ : to.at;
+  }
+  for (long row = 0; row < rows; ++row) {
+    map_row<kFetches>(to.row(row), columns, ahead, function,
+                      Cursor<kSource >= kVarying>(from[kSource], row)...);
   }
 }
 
-#define LAMBDA(result, ...) [](__VA_ARGS__) __attribute__((always_inline)) { return result; }
-#define ONE(name, result) \
-  case Code::name: return map(to, count, LAMBDA(result, Vec a), *v[0])
-#define TWO(name, result) \
-  case Code::name: return map(to, count, LAMBDA(result, Vec a, Vec b), *v[0], *v[1])
-#define THREE(name, result) \
-  case Code::name: return map(to, count, LAMBDA(result, Vec a, Vec b, Vec c), *v[0], *v[1], *v[2])
-#define FOUR(name, result)                                                               \
-  case Code::name: return map(to, count, LAMBDA(result, Vec a, Vec b, Vec c, Vec d), *v[0], \
-                              *v[1], *v[2], *v[3])
+template <int kFetches, int kVarying, class Function, class... Vecs>
+INLINE void map(Job& job, Function function, Vec (*)(Vecs...)) {
+  map<kFetches, kVarying>(job, function, std::make_integer_sequence<int, sizeof...(Vecs)>());
+}
 
-// `to` may be where a source is.
-INLINE void compute(Code code, float* to, long count, const Value* const* v) {
+#define INSTRUCTION(fetches, name, varying, result, ...)                                  \
+  case Code::name: {                                                                      \
+    auto function = [](__VA_ARGS__) __attribute__((always_inline)) { return Vec(result); }; \
+    return map<fetches, varying>(job, function, (Vec(*)(__VA_ARGS__)) nullptr);           \
+  }
+#define QUICK(...) INSTRUCTION(1, __VA_ARGS__)
+#define SLOW(...) INSTRUCTION(4, __VA_ARGS__)
+
+// The result may be where a source is. elementwise/patterns.py spells those after `uniform` too.
+INLINE void compute(Code code, Job& job) {
   switch (code) {
-    TWO(add, a + b);
-    TWO(subtract, a - b);
-    TWO(multiply, a * b);
-    TWO(divide, a / b);
-    THREE(multiply_add, a * b + c);
-    FOUR(add_products, a * b + c * d);
-    TWO(maximum, b == b ? at_least(a, b) : b);
-    TWO(minimum, b == b ? at_most(a, b) : b);
-    THREE(clamp, at_most(at_least(a, b), c));
-    ONE(abs, abs(a));
-    TWO(less, truth(a < b));
-    TWO(at_most, truth(a <= b));
-    TWO(equal, truth(a == b));
-    THREE(if_true, a != 0 ? b : c);
-    FOUR(if_less, a < b ? c : d);
-    FOUR(if_at_most, a <= b ? c : d);
-    ONE(round_bfloat16, round_bfloat16(a));
-    ONE(round_half, from_half(to_half(a)));
-    ONE(sqrt, sqrt(a));
-    ONE(exp, exp(a));
-    ONE(expm1, exp_minus_one(a));
-    ONE(log, logarithm(a));
-    ONE(log1p, log_one_plus(a));
-    ONE(tanh, tanh(a));
-    ONE(sigmoid, sigmoid(a));
-    ONE(normal_cdf, erf(a * 0.707106781f) * 0.5f + 0.5f);
-    ONE(normal_pdf, exp(a * a * -0.5f) * 0.398942280f);
-    THREE(int_multiply_add, Vec(Bits(a) * Bits(b) + Bits(c)));
-    TWO(int_and, Vec(Bits(a) & Bits(b)));
-    ONE(int_to_float, __builtin_convertvector(Ints(a), Vec));
-    ONE(uniform, __builtin_convertvector(Ints(mix(Bits(a)) >> 8), Vec) * 0x1p-24f);
+    QUICK(add, 2, x + y, Vec x, Vec y)
+    QUICK(subtract, 2, x - y, Vec x, Vec y)
+    QUICK(multiply, 2, x * y, Vec x, Vec y)
+    SLOW(divide, 2, x / y, Vec x, Vec y)
+    QUICK(maximum, 2, y == y ? at_least(x, y) : y, Vec x, Vec y)
+    QUICK(minimum, 2, y == y ? at_most(x, y) : y, Vec x, Vec y)
+    QUICK(clamp, 1, at_most(at_least(x, A), B), Vec x, Vec A, Vec B)
+    QUICK(abs, 1, abs(x), Vec x)
+    SLOW(sqrt, 1, sqrt(x), Vec x)
+    SLOW(rsqrt, 1, 1.f / sqrt(x), Vec x)
+    QUICK(less, 2, truth(x < y), Vec x, Vec y)
+    QUICK(at_most, 2, truth(x <= y), Vec x, Vec y)
+    QUICK(equal, 2, truth(x == y), Vec x, Vec y)
+    QUICK(if_true, 3, x != 0 ? y : z, Vec x, Vec y, Vec z)
+    QUICK(if_less, 4, w < x ? y : z, Vec w, Vec x, Vec y, Vec z)
+    QUICK(if_at_most, 4, w <= x ? y : z, Vec w, Vec x, Vec y, Vec z)
+    QUICK(round_bfloat16, 1, round_bfloat16(x), Vec x)
+    QUICK(round_half, 1, from_half(to_half(x)), Vec x)
+    SLOW(exp, 1, exp(x), Vec x)
+    SLOW(expm1, 1, exp_minus_one(x), Vec x)
+    SLOW(log, 1, logarithm(x), Vec x)
+    SLOW(log1p, 1, log_one_plus(x), Vec x)
+    SLOW(tanh, 1, tanh(x), Vec x)
+    SLOW(sigmoid, 1, sigmoid(x), Vec x)
+    SLOW(normal_cdf, 1, normal_cdf(x), Vec x)
+    SLOW(gelu_slope, 1, gelu_slope(x), Vec x)
+    QUICK(int_multiply_add, 3, Bits(x) * Bits(y) + Bits(z), Vec x, Vec y, Vec z)
+    QUICK(int_and, 2, Bits(x) & Bits(y), Vec x, Vec y)
+    QUICK(int_to_float, 1, __builtin_convertvector(Ints(x), Vec), Vec x)
+    SLOW(uniform, 3,
+         __builtin_convertvector(Ints(mix(Bits(x) * Bits(y) + Bits(z)) >> 8), Vec) * 0x1p-24f,
+         Vec x, Vec y, Vec z)
+    QUICK(multiply_add, 3, x * y + z, Vec x, Vec y, Vec z)
+    QUICK(add_products, 4, w * x + y * z, Vec w, Vec x, Vec y, Vec z)
+    QUICK(scale, 1, x * A, Vec x, Vec A)
+    QUICK(scale_add, 2, x * A + y, Vec x, Vec y, Vec A)
+    QUICK(scale_multiply, 2, x * A * y, Vec x, Vec y, Vec A)
+    QUICK(scale_multiply_add, 3, x * A * y + z, Vec x, Vec y, Vec z, Vec A)
+    QUICK(standardise, 1, (x - A) * B, Vec x, Vec A, Vec B)
+    QUICK(project, 2, (x + (y * A + B)) * C, Vec x, Vec y, Vec A, Vec B, Vec C)
+    QUICK(dropout_mask, 1, x < A ? 1.f / B : 0.f / B, Vec x, Vec A, Vec B)
+    QUICK(descend, 2, x + y * A * B, Vec x, Vec y, Vec A, Vec B)
+    QUICK(average, 2, x * A + y * B * C, Vec x, Vec y, Vec A, Vec B, Vec C)
+    QUICK(average_square, 2, x * A + (y * B) * (y * B) * C, Vec x, Vec y, Vec A, Vec B, Vec C)
+    SLOW(adam, 3, x + y / (sqrt(z) * A + B) * C, Vec x, Vec y, Vec z, Vec A, Vec B, Vec C)
+    SLOW(adam_with_decay, 3, x + (y / (sqrt(z) * A + B) + x * D) * C,
+         Vec x, Vec y, Vec z, Vec A, Vec B, Vec C, Vec D)
+    SLOW(gelu, 1, x * normal_cdf(x), Vec x)
+    SLOW(gelu_backward, 2, y * gelu_slope(x), Vec x, Vec y)
     default: __builtin_trap();
   }
-}
-
-// Combines `count` values, which `term(i)` gives a vector at a time, from the i-th.
-template <class Term, class Combine>
-INLINE float reduce(long count, float neutral, Term term, Combine combine) {
-  Vec parts[4] = {splat(neutral), splat(neutral), splat(neutral), splat(neutral)};
-  long i = 0;
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    UNROLL for (long j = 0; j < 4; ++j) parts[j] = combine(parts[j], term(i + j * kLanes, kLanes));
-  }
-  for (; i + kLanes <= count; i += kLanes) parts[0] = combine(parts[0], term(i, kLanes));
-  if (const int rest = count - i) {
-    parts[1] = combine(parts[1], lane_numbers() < rest ? term(i, rest) : splat(neutral));
-  }
-  return fold(combine(combine(parts[0], parts[1]), combine(parts[2], parts[3])), combine);
-}
-
-// `b` is for row_dot. Each pointer advances by its `step`, which is 1 or 0.
-static float reduce_row(Code code, long count, const float* a, long a_step, const float* b,
-                        long b_step) {
-  auto first = [=](long i, long lanes) { return load(a + i * a_step, lanes); };
-  auto product = [=](long i, long lanes) { return first(i, lanes) * load(b + i * b_step, lanes); };
-  if (code == Code::row_sum) return reduce(count, 0, first, LAMBDA(x + y, Vec x, Vec y));
-  if (code == Code::row_dot) return reduce(count, 0, product, LAMBDA(x + y, Vec x, Vec y));
-  return reduce(count, -kInfinity, first, LAMBDA(at_least(x, y), Vec x, Vec y));
 }

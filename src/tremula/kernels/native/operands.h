@@ -42,39 +42,42 @@ struct Operand {
     return result;
   }
 
-  bool is_one_run(const Tile& tile) const {
-    return tile.rows == 1 || (adjoining && tile.columns == sizes[rank - 1]);
+  long row_stride() const { return rank > 1 ? strides[rank - 2] : 0; }
+
+  // How many rows, from `row` on and up to `most`, are evenly spaced.
+  long run_from(long row, long most) const {
+    if (adjoining || rank <= 2 || most == 1) return most;
+    return least(most, sizes[rank - 2] - row % sizes[rank - 2]);
   }
 
-  // The tile's memory, if instructions can work on it there.
-  float* in_place(const Tile& tile) const {
-    if (type != Type::float32 || stride != 1 || tile.size() % kStride) return nullptr;
-    if (!is_one_run(tile)) return nullptr;
-    return reinterpret_cast<float*>(memory) + offset + offset_of(tile.row, tile.column);
+  // The tile's memory, if instructions can work on it there. Otherwise `at` is null.
+  Value in_place(const Tile& tile) const {
+    if (type != Type::float32 || stride != 1 || tile.columns % kLanes) return {};
+    if (run_from(tile.row, tile.rows) < tile.rows) return {};
+    float* at = reinterpret_cast<float*>(memory) + offset + offset_of(tile.row, tile.column);
+    return {at, 1, row_stride()};
   }
 
-  // Calls body(rows, position in the register) for all of a tile.
+  // Calls body(rows, their values) for all of a tile.
   template <class Body>
-  void each(const Tile& tile, Body body) const {
-    const bool whole = is_one_run(tile);
+  void each(const Tile& tile, Value value, Body body) const {
     for (long done = 0, count; done < tile.rows; done += count) {
       const long row = tile.row + done, start = offset_of(row, tile.column);
-      count = tile.rows - done;
-      if (!whole && rank > 2) count = least(count, sizes[rank - 2] - row % sizes[rank - 2]);
-      body(whole               ? Rows{start, 1, 0, tile.size(), stride}
-           : tile.columns == 1 ? Rows{start, 1, 0, count, strides[rank - 2]}
-                               : Rows{start, count, strides[rank - 2], tile.columns, stride},
-           done * tile.columns);
+      count = run_from(row, tile.rows - done);
+      const bool narrow = tile.columns == 1 && value.row_step == 1;
+      body(narrow ? Rows{start, 1, 0, count, row_stride()}
+                  : Rows{start, count, row_stride(), tile.columns, stride},
+           Value{value.row(done), value.step, value.row_step});
     }
   }
 };
 
 // May write up to a vector past the end.
 template <class Kind>
-static void gather(const char* memory, long offset, Rows rows, float* to) {
+static void gather(const char* memory, long offset, Rows rows, float* to, long pitch) {
   const auto* from = reinterpret_cast<const typename Kind::Element*>(memory) + offset + rows.offset;
   const long columns = rows.columns, whole = columns / kLanes * kLanes;
-  for (long row = 0; row < rows.count; ++row, from += rows.row_stride, to += columns) {
+  for (long row = 0; row < rows.count; ++row, from += rows.row_stride, to += pitch) {
     typename Kind::Packed packed{};
     long i = 0;
     if (rows.stride == 0) {
@@ -98,9 +101,11 @@ static void gather(const char* memory, long offset, Rows rows, float* to) {
 }
 
 template <class Kind>
-static void scatter(char* memory, Rows rows, const float* from, long step) {
+static void scatter(char* memory, Rows rows, Value value) {
+  const float* from = value.at;
+  const long step = value.step;
   auto* to = reinterpret_cast<typename Kind::Element*>(memory) + rows.offset;
-  for (long row = 0; row < rows.count; ++row, to += rows.row_stride, from += rows.columns * step) {
+  for (long row = 0; row < rows.count; ++row, to += rows.row_stride, from += value.row_step) {
     long i = 0;
     for (; rows.stride == 1 && i + kLanes <= rows.columns; i += kLanes) {
       const auto packed = Kind::pack(load(from + i * step));
@@ -120,7 +125,10 @@ static void copy_transposed(const float* from, long from_pitch, float* to, long 
   for (long column = 0; column < columns; column += kLanes) {
     for (long row = 0; row < rows; row += kLanes) {
       Vec square[kLanes];
-      UNROLL for (long i = 0; i < kLanes; ++i) square[i] = load(from + (column + i) * from_pitch + row);
+      UNROLL for (long i = 0; i < kLanes; ++i) {
+        square[i] = load(from + (column + i) * from_pitch + row);
+        __builtin_prefetch(from + (column + i + 4 * kLanes) * from_pitch + row);
+      }
       transpose(square);
       UNROLL for (long i = 0; i < kLanes; ++i) store(to + (row + i) * to_pitch + column, square[i]);
     }
@@ -135,15 +143,16 @@ inline long take_transposed(Rows& rows) {
   return taken;
 }
 
-static void load_tile(const Operand& x, const Tile& tile, float* values) {
-  x.each(tile, [&](Rows rows, long position) {
-    float* to = values + position;
+static void load_tile(const Operand& x, const Tile& tile, Value values) {
+  x.each(tile, values, [&](Rows rows, Value value) {
+    float* to = value.at;
+    const long pitch = value.row_step;
     switch (x.type) {
-      case Type::bfloat16: return gather<BFloats>(x.memory, x.offset, rows, to);
-      case Type::float16: return gather<HalfFloats>(x.memory, x.offset, rows, to);
-      case Type::boolean: return gather<Truths>(x.memory, x.offset, rows, to);
+      case Type::bfloat16: return gather<BFloats>(x.memory, x.offset, rows, to, pitch);
+      case Type::float16: return gather<HalfFloats>(x.memory, x.offset, rows, to, pitch);
+      case Type::boolean: return gather<Truths>(x.memory, x.offset, rows, to, pitch);
       case Type::index:
-        for (long row = 0; row < rows.count; ++row, to += rows.columns) {
+        for (long row = 0; row < rows.count; ++row, to += pitch) {
           const uint32_t first = x.offset + rows.offset + row * rows.row_stride, gap = rows.stride;
           Bits index = Bits(lane_numbers()) * gap + first;
           for (long i = 0; i < rows.columns; i += kLanes, index += gap * uint32_t(kLanes)) {
@@ -157,25 +166,23 @@ static void load_tile(const Operand& x, const Tile& tile, float* values) {
       default:
         const float* from = reinterpret_cast<const float*>(x.memory) + x.offset + rows.offset;
         const long taken = take_transposed(rows);
-        if (taken) copy_transposed(from, rows.stride, to, rows.columns, taken, rows.columns);
-        gather<Words>(x.memory, x.offset, rows, to + taken * rows.columns);
+        if (taken) copy_transposed(from, rows.stride, to, pitch, taken, rows.columns);
+        gather<Words>(x.memory, x.offset, rows, value.row(taken), pitch);
     }
   });
 }
 
-static void store_tile(const Operand& x, const Tile& tile, Value value) {
-  const long step = value.step != 0;
-  x.each(tile, [&](Rows rows, long position) {
-    const float* from = value.at + position * step;
+static void store_tile(const Operand& x, const Tile& tile, Value values) {
+  x.each(tile, values, [&](Rows rows, Value value) {
     switch (x.type) {
-      case Type::bfloat16: return scatter<BFloats>(x.memory, rows, from, step);
-      case Type::float16: return scatter<HalfFloats>(x.memory, rows, from, step);
-      case Type::boolean: return scatter<Truths>(x.memory, rows, from, step);
+      case Type::bfloat16: return scatter<BFloats>(x.memory, rows, value);
+      case Type::float16: return scatter<HalfFloats>(x.memory, rows, value);
+      case Type::boolean: return scatter<Truths>(x.memory, rows, value);
       default:
         float* to = reinterpret_cast<float*>(x.memory) + rows.offset;
-        const long taken = step ? take_transposed(rows) : 0;
-        if (taken) copy_transposed(from, rows.columns, to, rows.stride, rows.columns, taken);
-        scatter<Words>(x.memory, rows, from + taken * rows.columns, step);
+        const long taken = value.step ? take_transposed(rows) : 0;
+        if (taken) copy_transposed(value.at, value.row_step, to, rows.stride, rows.columns, taken);
+        scatter<Words>(x.memory, rows, {value.row(taken), value.step, value.row_step});
     }
   });
 }

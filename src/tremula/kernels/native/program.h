@@ -9,11 +9,14 @@
 
 // Python reads these names.
 enum class Code : long {
-  constant, load, store, accumulate, spread, row_sum, row_dot, row_largest,
-  add, subtract, multiply, divide, multiply_add, add_products, maximum, minimum, clamp, abs,
+  constant, load, store, spread, row_sum, row_dot, row_largest, accumulate, accumulate_products,
+  add, subtract, multiply, divide, maximum, minimum, clamp, abs, sqrt, rsqrt,
   less, at_most, equal, if_true, if_less, if_at_most, round_bfloat16, round_half,
-  sqrt, exp, expm1, log, log1p, tanh, sigmoid, normal_cdf, normal_pdf,
+  exp, expm1, log, log1p, tanh, sigmoid, normal_cdf, gelu_slope,
   int_multiply_add, int_and, int_to_float, uniform,
+  multiply_add, add_products, scale, scale_add, scale_multiply, scale_multiply_add, standardise,
+  project, dropout_mask, descend, average, average_square, adam, adam_with_decay, gelu,
+  gelu_backward,
 };
 
 // An int64 is read modulo 2^32. An index has no memory: it is the offset itself.
@@ -21,7 +24,7 @@ enum class Type : long { float32, bfloat16, float16, boolean, int32, int64, inde
 
 struct Instruction {
   Code code;
-  long narrow, result, sources[4];
+  long narrow, result, sources[7];
   long detail;  // A constant's bits; or the operand to load, store or compute into; or -1.
 };
 
@@ -47,16 +50,14 @@ struct Program {
   const Instruction* code() const { return reinterpret_cast<const Instruction*>(&access(operands)); }
 };
 
-// Instructions work on this many floats at a time, so registers are padded to a multiple of it.
-constexpr long kStride = 2 * kLanes;
-
-// Where a register's values are. A step of 0 repeats the first kStride of them.
+// Where a register's values are. A `step` of 0 repeats a vector along its row, and 1 does not.
+// Rows are padded to whole vectors.
 struct Value {
-  const float* at;
-  long step;
+  float* at;
+  long step, row_step;
+  float* row(long number) const { return at + number * row_step; }
 };
 
 struct Tile {
   long row, rows, column, columns;
-  long size() const { return rows * columns; }
 };
