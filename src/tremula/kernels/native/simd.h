@@ -82,8 +82,13 @@ INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7FFFFFFF); }
 INLINE Vec copy_sign(Vec size, Vec sign) { return Vec(Bits(abs(size)) | (Bits(sign) & 1u << 31)); }
 
 // If either operand is NaN, these give x.
+#if defined(__AVX2__) && TREMULA_LANES == 8  // GCC would compare and blend.
+INLINE Vec at_least(Vec x, Vec low) { return __builtin_ia32_maxps256(low, x); }
+INLINE Vec at_most(Vec x, Vec high) { return __builtin_ia32_minps256(high, x); }
+#else
 INLINE Vec at_least(Vec x, Vec low) { return x < low ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return x > high ? high : x; }
+#endif
 
 INLINE Vec sqrt(Vec x) {
   UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
