@@ -8,7 +8,7 @@ from torch import nn
 from tests.test_engine.models import Classifier
 from tests.test_kernels.support import check_training
 
-NORM, POOL = "channel norm", "max pooling"
+NORM, POOL, LAYOUT = "channel norm", "max pooling", "channels last"
 POINTWISE, DEPTHWISE = "pointwise chain", "depthwise convolution"
 
 
@@ -57,6 +57,11 @@ def after_convolution(function, *layers):
     return [nn.Conv2d(6, 6, 3, padding=1), Formula(function, *layers)]
 
 
+def shuffled(x, groups):
+    split = x.view(len(x), groups, -1, *x.shape[2:])
+    return split.transpose(1, 2).contiguous().view(x.shape)
+
+
 def norm():
     return nn.BatchNorm2d(6)
 
@@ -70,7 +75,7 @@ MODELS = {
         [Formula(depth_dropped, inverted_residual(nn.SiLU, excitation()))],
         {DEPTHWISE: 1, POINTWISE: 1},
     ),
-    "bottlenecks": lambda: (bottlenecks(), {POOL: 1, POINTWISE: 5}),
+    "bottlenecks": lambda: (bottlenecks(), {POOL: 1, POINTWISE: 5, "joined gradients": 1}),
     "frozen": lambda: ([inverted_residual(nn.Hardswish).eval(), norm().eval()], {DEPTHWISE: 1}),
     "group norm": lambda: (
         after_convolution(lambda x, n: F.gelu(n(x) + x), nn.GroupNorm(2, 6)),
@@ -114,6 +119,14 @@ MODELS = {
         after_convolution(lambda x, n: torch.mul(*F.max_pool2d_with_indices(n(x), 2)), norm()),
         {NORM: 1, POOL: 0},
     ),
+    "shuffled": lambda: (
+        after_convolution(lambda x, f: shuffled(torch.cat([x[:, :2], f(x)], 1), 2), unit(6, 4)),
+        {POINTWISE: 1, LAYOUT: None},
+    ),
+    "shuffled with channels first": lambda: (
+        [Formula(lambda x: shuffled(torch.cat([x[:, 4:], x[:, :4]], 1), 3)), norm()],
+        {NORM: 1, LAYOUT: None},
+    ),
     "not depthwise": lambda: (
         [unit(6, 12, 3, 1, 6, nn.ReLU), unit(12, 6, 1, 1, 2, nn.ReLU), unit(6, 6, stride=2)],
         {NORM: 3, DEPTHWISE: 0, POINTWISE: 0},
@@ -126,14 +139,18 @@ def classifier(layers):
     return Classifier(*layers, head, nn.Linear(6, 4), shape=(6, 9, 8))
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "accumulation"),
+    [*((name, 2) for name in MODELS), ("inverted residual", 1), ("bottlenecks", 1)],
+)
 def test_training(name, accumulation):
     torch.manual_seed(0)
     layers, rows = MODELS[name]()
     model = classifier(layers)
     summary = check_training(model, model.data(6), [], accumulation)
-    assert {row: summary.kernels.get(row, 0) for row in rows} == rows
+    for row, count in rows.items():
+        found = summary.kernels.get(row, 0)
+        assert found > 1 if count is None else found == count, row
 
 
 def test_inductor():

@@ -144,13 +144,12 @@ def norm_table_backward(
 
 @kernel_operator(f"({_INPUT}, Tensor? residual, bool pooled) -> (Tensor, Tensor)")
 def activate(x: Tensor, table: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """The map, with a residual added before the activation, and if ``pooled`` images' moments."""
+    """The map, with a residual added before the activation, and if ``pooled`` each set's sum."""
     *activation, residual, pooled = rest
-    images = x.shape[0] if pooled else 0
-    result, moments = x.new_empty(x.shape), _sums(x, images)
+    result, sums = x.new_empty(x.shape), _sums(x, _sets(table) if pooled else 0)
     operands = (_dense(x), *_table(table), *activation, _dense(residual))
-    NORMS.activate(*_matrix(x), *operands, result, moments, images)
-    return result, moments
+    NORMS.activate(*_matrix(x), *operands, result, sums if pooled else None)
+    return result, sums
 
 
 @kernel_operator(
@@ -167,12 +166,12 @@ def activate_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradient before the activation, if ``stored``, and its sums.
 
-    The one after it is ``gradient + other``, plus a row of ``spread`` in each image.
+    The one after it is ``gradient + other``, plus a row of ``spread`` in each set.
     """
     *activation, residual, scaled, stored = rest
     result, sums = x.new_empty(x.shape if stored else 0), _sums(x, _sets(table))
     NORMS.activate_backward(
-        *(*_matrix(x), _dense(gradient), _dense(other), _dense(spread), x.shape[0]),
+        *(*_matrix(x), _dense(gradient), _dense(other), _dense(spread)),
         *(_dense(x), *_table(table), *activation, _dense(residual)),
         *(scaled, result if stored else None, sums),
     )

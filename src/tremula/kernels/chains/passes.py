@@ -135,8 +135,8 @@ class _Passes(torch.autograd.Function):
             y, moments, layer = _layer(link, current, weights, sets, for_input, wanted)
             current, norm = _Map(y), None
             if link.norm:
-                scaling = factor if number == len(chain.links) - 1 else None
-                table, measured, norm = _norm(link.norm, y, moments, weights, scaling)
+                ending = (factor, chain.pooled) if number == len(chain.links) - 1 else (None, False)
+                table, measured, norm = _norm(link.norm, y, moments, weights, *ending)
                 current = _Map(y, table, link.activation, fixed=not sets)
                 statistics += measured
             if for_input or any(wanted):
@@ -145,8 +145,8 @@ class _Passes(torch.autograd.Function):
         context.last, context.residual, context.pooled = current, residual, chain.pooled
         if current.table is None:
             return current.data, *statistics
-        y, moments = operators.activate(*current.arguments, residual, chain.pooled)
-        pooled = [(moments[:, 0] / _pixels(y)).float()] if chain.pooled else []
+        y, sums = operators.activate(*current.arguments, residual, chain.pooled)
+        pooled = [(sums[:, 0] / _pixels(y)).float()] if chain.pooled else []
         return y, *pooled, *statistics
 
     @staticmethod
@@ -222,9 +222,18 @@ def _layer(
 
 
 def _norm(
-    norm: Norm, y: Tensor, moments: Tensor | None, weights: Weights, factor: Tensor | None
+    norm: Norm,
+    y: Tensor,
+    moments: Tensor | None,
+    weights: Weights,
+    factor: Tensor | None,
+    pooled: bool,
 ) -> tuple[Tensor, list[Tensor], _Step]:
-    """The table, the statistics that were measured, and the way back."""
+    """The table, the statistics that were measured, and the way back.
+
+    With a factor, or for pooling, the table makes each image a set.
+    """
+    apart = pooled or factor is not None
     affine = (weights.scale, weights.shift, norm.eps)
     count = len(y) * _pixels(y) // (1 if moments is None else len(moments))
     if moments is None:
@@ -234,24 +243,21 @@ def _norm(
         table, *measured = operators.norm_table(moments, norm.groups, count, *affine)
         variance = measured[1]
 
+    def by_image(table: Tensor) -> Tensor:
+        table = table.unsqueeze(1).expand(-1, len(y) // len(table), -1, -1).flatten(0, 1)
+        if factor is None:
+            return table
+        return torch.cat([table[:, :1], table[:, 1:3] * factor, table[:, 3:]], 1)
+
     def back(gradient: _Gradient) -> tuple[_Gradient, Sequence[Tensor | None]]:
-        sums = gradient.sums
-        if factor is not None:
-            sums = (sums * factor).unflatten(0, (len(table), -1)).sum(1)
+        sums = gradient.sums if factor is None else gradient.sums * factor
+        sums = sums.unflatten(0, (len(table), -1)).sum(1) if apart else sums
         terms, *of_weights = operators.norm_table_backward(
             sums, moments, table, variance, count, weights.scale, norm.eps
         )
-        return gradient._replace(terms=_times(terms, factor)), of_weights
+        return gradient._replace(terms=terms if factor is None else by_image(terms)), of_weights
 
-    return _times(table, factor), measured, back
-
-
-def _times(table: Tensor, factor: Tensor | None) -> Tensor:
-    """A table for each image, with the scale and the shift multiplied by its factor."""
-    if factor is None:
-        return table
-    table = table.unsqueeze(1).expand(-1, len(factor) // len(table), -1, -1).flatten(0, 1)
-    return torch.cat([table[:, :1], table[:, 1:3] * factor, table[:, 3:]], 1)
+    return by_image(table) if apart else table, measured, back
 
 
 def _unactivate(

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import value
-from tremula.kernels.chains import operators, patterns
+from tremula.graph import Spec, call, is_view, value
+from tremula.kernels.chains import layouts, operators, patterns
 from tremula.kernels.chains.passes import Chain, Layer, Link, Weights
 from tremula.kernels.chains.patterns import FoundLayer, FoundNorm, shape
-from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage
+from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, at, results
 
 aten = torch.ops.aten
 _PASSES_SAVED = {Layer.NONE: 0, Layer.POINTWISE: 1, Layer.DEPTHWISE: 8, Layer.MAX_POOL: 8}
-_PASSES_SAVED_BY_NORM = 6
+_PASSES_SAVED_BY_NORM = 10
+_ERROR = 2e-5
 
 
 @dataclass
@@ -56,7 +59,7 @@ class _Draft:
         if norm:
             link = link._replace(norm=norm.norm)
             weights = norm.weights._replace(kernel=weights.kernel, bias=weights.bias)
-            self.saving += _PASSES_SAVED_BY_NORM * self._pass(norm.operand) - 3 * CALL
+            self.saving += _PASSES_SAVED_BY_NORM * self._pass(norm.operand) - 2 * CALL
             self.statistics += norm.statistics
             self.advance(norm.result)
         self.links.append(link)
@@ -165,8 +168,43 @@ def _chains(layer: Layer) -> Callable[[Site], Iterable[Match]]:
     return find
 
 
+def _layouts(site: Site) -> Iterable[Match]:
+    pooled = {draft.pooled for draft in _drafts(site)}
+    return (match for match in layouts.find(site) if pooled.isdisjoint(match.outputs))
+
+
+@at(operators.activate_backward)
+def _joined_gradients(site: Site, node: fx.Node) -> Match | None:
+    """Where a map has two readers, their gradients can be added as they are read."""
+    total: Any = node.args[0]
+    views: list[fx.Node] = []
+    while site.only_user(total) and total.target is not getitem and is_view(total):
+        views.insert(0, total)
+        total = total.args[0]
+    if node.args[1] or total.target is not aten.add.Tensor or not site.only_user(total):
+        return None
+    terms = total.all_input_nodes
+    if total.kwargs or [Spec.of(value(x)) for x in terms] != [Spec.of(value(total))] * 2:
+        return None
+    others = [x for x in node.args[2:] if isinstance(x, fx.Node)]
+
+    def function(first: Tensor, second: Tensor, *operands: Tensor) -> list[Tensor]:
+        for view in views:
+            first, second = (call(view, (x, *view.args[1:]), {}) for x in (first, second))
+        rest: Any = fx.map_arg(node.args[2:], dict(zip(others, operands, strict=True)).get)
+        found = operators.activate_backward(first, second, *rest)
+        return [found[position] for position in results(node)]
+
+    saving = 2 * value(total).nbytes * BYTE
+    return Match([*terms, *others], list(results(node).values()), function, saving)
+
+
 _LIBRARIES = [operators.MAX_POOL, operators.DEPTHWISE, operators.POINTWISE, operators.NORMS]
 ROWS = [
-    Row(name, Stage.FORWARD, _chains(layer), 2e-5, _LIBRARIES[number:])
-    for number, (layer, name) in enumerate(_NAMES.items())
+    *(
+        Row(name, Stage.FORWARD, _chains(layer), _ERROR, _LIBRARIES[number:])
+        for number, (layer, name) in enumerate(_NAMES.items())
+    ),
+    Row("joined gradients", Stage.FUSION, _joined_gradients, _ERROR, [operators.NORMS]),
+    Row("channels last", Stage.FORWARD, _layouts, _ERROR),
 ]

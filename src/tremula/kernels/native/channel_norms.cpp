@@ -1,40 +1,77 @@
 // Batch, group and instance normalisation, in the passes that no neighbouring layer takes over.
 #include <cmath>
-#include <initializer_list>
 
 #include "normalised.h"
 
 namespace {
 
-constexpr long kBlockFloats = 2048, kWidest = 512;
+constexpr long kRowsInFloats = 64;
 
-// Calls body(block, sums, buffers, ahead) for all blocks, with `streams` fetched ahead of it.
-// `buffers` are three places for a block each.
-template <class Body>
-void for_blocks(long rows, long channels, double* result, long sets,
-                std::initializer_list<const float*> streams, Body body) {
+struct Terms {
+  Vec first, second;
+};
+
+// A result too large for the cache goes straight to memory, which then need not be read first.
+struct Output {
+  float* data;
+  bool streamed;
+
+  Output(float* data, long rows, long channels) : data(data) {
+    const bool aligned = long(data) % sizeof(Vec) == 0 && channels % kLanes == 0;
+    streamed = aligned && rows * channels > most(2 << 20, omp_get_max_threads() << 18);
+  }
+  LAMBDA void put(long at, Vec x, long count) const {
+    count >= kLanes && streamed ? stream(data + at, x) : store(data + at, x, count);
+  }
+};
+
+enum Summing { kTerms, kMoments };
+
+// Calls body(set, at, channel, count) for each vector, where `at` is its offset. These passes
+// keep to the order of memory, which the processor fetches ahead by itself.
+//
+// The body gives two terms to add up for each set, if there are any, or for moments a vector of `x`.
+template <Summing kSumming, class Body>
+OUTLINED void for_vectors(const long rows, const long channels, long period, const float* x,
+                          double* result, long sets, const Body body) {
   const long parts = least(threads_for(1.0 * rows * channels, kFloatsPerThread), most(rows, 1));
-  const long width = most(least(channels, kWidest), 1), padded = round_up(width, kLanes);
-  const long height = most(kBlockFloats / width / 16 * 16, 8);
   Totals totals(result, sets, rows, channels, parts);
   in_parallel(parts, [&](long part) {
-    static thread_local Scratch scratch;
+    const Body own = body;  // Then no store can change what it holds.
+    const long width = channels, whole = width / kLanes * kLanes;
     const Range mine = share(rows, part, parts);
     const Sums sums = totals.open(part, mine);
-    const long size = height * padded + 16;
-    float* memory = scratch.floats(3 * size);
-    const Place buffers[] = {{memory, padded}, {memory + size, padded}, {memory + 2 * size, padded}};
-    Ahead ahead;
-    for (long row = mine.begin; row < mine.end; row += height) {
-      ahead.restart();
-      for (const float* stream : streams) {
-        ahead.add(stream, channels, {{row + height, row + 2 * height}, {0, channels}});
+    float* running = zeroed_scratch(2 * round_up(width, kLanes));
+    for (long begin = mine.begin, end; begin < mine.end; begin = end) {
+      const long set = begin / period;
+      const float* pivots = kSumming == kMoments ? x + begin * width : nullptr;
+      end = least(least(begin + kRowsInFloats, mine.end), (set + 1) * period);
+      auto visit = [&](long row, long c, long count) LAMBDA {
+        Terms terms = own(set, row * width + c, c, count);
+        if constexpr (kSumming == kMoments) {
+          const Vec difference = terms.first - load(pivots + c, count);
+          terms = {difference, difference * difference};
+        }
+        if (sums.data) {
+          store(running + 2 * c, load(running + 2 * c) + terms.first);
+          store(running + 2 * c + kLanes, load(running + 2 * c + kLanes) + terms.second);
+        }
+      };
+      for (long row = begin; row < end; ++row) {
+        for (long c = 0; c < whole; c += kLanes) visit(row, c, kLanes);
+        if (whole < width) visit(row, whole, width - whole);
       }
-      for (long c = 0; c < channels; c += width) {
-        const Block block{{row, least(row + height, mine.end)}, {c, least(c + width, channels)}};
-        body(block, sums, buffers, ahead);
+      for (long c = 0; c < width && sums.data; c += kLanes) {
+        const Vec first = load(running + 2 * c), second = load(running + 2 * c + kLanes);
+        store(running + 2 * c, Vec{}), store(running + 2 * c + kLanes, Vec{});
+        if constexpr (kSumming == kMoments) {
+          sums.add_moments(set, c, end - begin, load(pivots + c, width - c), first, second);
+        } else {
+          sums.add(set, 0, c, first), sums.add(set, 1, c, second);
+        }
       }
     }
+    finish_streams();
   });
   totals.close();
 }
@@ -44,8 +81,9 @@ double inverse_deviation(float variance, double eps) { return 1 / std::sqrt(vari
 }  // namespace
 
 KERNEL moments(long rows, long channels, const float* x, double* totals, long sets) {
-  for_blocks(rows, channels, totals, sets, {x}, [&](Block b, Sums sums, auto*, Ahead& ahead) {
-    add_moments(Place::in(x, channels, b), b, sums, ahead);
+  for_vectors<kMoments>(rows, channels, period_of(rows, sets), x, totals, sets,
+                        [=](long, long at, long, long count) LAMBDA {
+    return Terms{load(x + at, count)};
   });
 }
 
@@ -120,45 +158,48 @@ KERNEL tabulate_backward(long sets, long channels, long groups, long count, cons
   });
 }
 
-// Stores an input, and adds up each of its `images`, if that is not zero.
+// Stores an input, with a residual added before the activation. Unless `totals` is null, the first
+// of them adds up each set.
 KERNEL activate(long rows, long channels, const float* x, const float* table, long sets, long kind,
-                double first, double second, const float* residual, float* result, double* totals,
-                long images) {
-  const Input in{x, channels, table, period_of(rows, sets), {kind, float(first), float(second)},
-                 residual};
-  for_blocks(rows, channels, totals, images, {x, residual, result},
-             [&](Block b, Sums sums, auto*, Ahead& ahead) {
-    read(in, b, Place::in(result, channels, b), ahead);
-    add_moments(Place::in(result, channels, b), b, sums, ahead);
+                double first, double second, const float* residual, float* result, double* totals) {
+  const Input in{x, channels, table, period_of(rows, sets), {kind, first, second}};
+  const Vec low = splat(in.activation.first), high = splat(in.activation.second);
+  const Output to(result, rows, channels);
+  with_kind(kind, [&](auto known) {
+    auto body = [=](long set, long at, long c, long count) LAMBDA {
+      Vec z = (load(x + at, count) - in.line(set, kCentre, c, count)) *
+                  in.line(set, kScale, c, count) + in.line(set, kShift, c, count);
+      if (residual) z += load(residual + at, count);
+      const Vec value = activated<known>(z, low, high).value;
+      to.put(at, value, count);
+      return Terms{value};
+    };
+    for_vectors<kTerms>(rows, channels, in.period, x, totals, totals ? sets : 0, body);
   });
 }
 
-// The incoming gradient is `gradient + other`, plus a row of `spread` in all of an image's pixels.
-// `other`, `spread` and `result` may be null.
+// As `pull_back`. The incoming gradient is `gradient + other`, plus a row of `spread` in all rows
+// of each set. `other`, `spread` and `result` may be null.
 KERNEL activate_backward(long rows, long channels, const float* gradient, const float* other,
-                         const float* spread, long images, const float* x, const float* table,
-                         long sets, long kind, double first, double second, const float* residual,
-                         long scaled, float* result, double* totals) {
-  const Input in{x, channels, table, period_of(rows, sets), {kind, float(first), float(second)},
-                 kind == kNone ? nullptr : residual};
-  for_blocks(rows, channels, totals, sets, {x, in.residual, gradient, other, result},
-             [&](Block b, Sums sums, const Place* buffers, Ahead& ahead) {
-    if (in.has_slopes()) read<true>(in, b, buffers[0], ahead, buffers[1]);
-    Place whole = Place::in(gradient, channels, b);
-    if (other || spread) {
-      const Place more = Place::in(other, channels, b), to = buffers[2];
-      const long period = spread ? period_of(rows, images) : rows;
-      sweep(b, period, ahead, [=](long image, Range some, long c, long count) LAMBDA {
-        const long at = image * channels + b.channels.begin + c;
-        const Vec even = spread ? load(spread + at, count) : Vec{};
-        for (long r = some.begin; r < some.end; ++r) {
-          const Vec g = load(whole.at(r, c), count) + even;
-          store(to.at(r, c), more.data ? g + load(more.at(r, c), count) : g);
-        }
-      });
-      whole = to;
-    }
-    pull_back(in, b, whole, buffers[1], Place::in(result, channels, b), scaled, sums, ahead);
+                         const float* spread, const float* x, const float* table, long sets,
+                         long kind, double first, double second, const float* residual, long scaled,
+                         float* result, double* totals) {
+  const Input in{x, channels, table, period_of(rows, sets), {kind, first, second}};
+  const Vec low = splat(in.activation.first), high = splat(in.activation.second);
+  const Output to(result, rows, channels);
+  with_kind(kind, [&](auto known) {
+    auto body = [=](long set, long at, long c, long count) LAMBDA {
+      const Vec centred = load(x + at, count) - in.line(set, kCentre, c, count);
+      const Vec scale = in.line(set, kScale, c, count);
+      Vec z = centred * scale + in.line(set, kShift, c, count), g = load(gradient + at, count);
+      if (residual) z += load(residual + at, count);
+      if (other) g += load(other + at, count);
+      if (spread) g += load(spread + set * channels + c, count);
+      g = through(activated<known>(z, low, high).slope, g);
+      if (result) to.put(at, scaled ? g * scale : g, count);
+      return Terms{g, g * centred};
+    };
+    for_vectors<kTerms>(rows, channels, in.period, x, totals, sets, body);
   });
 }
 
@@ -166,10 +207,15 @@ KERNEL activate_backward(long rows, long channels, const float* gradient, const 
 KERNEL operand_gradient(long rows, long channels, const float* gradient, const float* operand,
                         const float* table, long sets, long kind, double first, double second,
                         float* result) {
-  const Gradient g{gradient, operand, channels, table, period_of(rows, sets),
-                   {kind, float(first), float(second)}};
-  for_blocks(rows, channels, nullptr, 0, {gradient, operand, result},
-             [&](Block b, Sums, auto*, Ahead& ahead) {
-    read(g, b, Place::in(result, channels, b), ahead);
-  });
+  const Gradient g{gradient, operand, channels, table, period_of(rows, sets), {kind, first, second}};
+  const Vec low = splat(g.clamp.first), high = splat(g.clamp.second);
+  const Output to(result, rows, channels);
+  auto body = [=](long set, long at, long c, long count) LAMBDA {
+    Vec lines[5];
+    g.load_lines(lines, set, c, count);
+    const Vec x = load(gradient + at, count), y = load(operand + at, count);
+    to.put(at, finished<true>(x, y, lines, low, high), count);
+    return Terms{};
+  };
+  for_vectors<kTerms>(rows, channels, g.period, operand, nullptr, 0, body);
 }

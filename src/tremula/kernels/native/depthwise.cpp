@@ -26,20 +26,34 @@ OUTLINED void convolve(const Geometry& g, const float* weights, const float* bia
     const long channel = b.channels.begin + c, lanes = b.channels.end - channel;
     const float* factors = weights + channel * g.taps();
     const Vec start = bias ? load(bias + channel, lanes) : Vec{};
-    for (long pixel = 0; pixel < pixels; pixel += kTile) {
+    auto tile = [&](long pixel, auto size) LAMBDA {
+      constexpr long kSize = size;
       ahead.tick();
-      Vec sums[kTile];
-      UNROLL for (long j = 0; j < kTile; ++j) sums[j] = start;
+      Vec sums[kSize];
+      UNROLL for (long j = 0; j < kSize; ++j) sums[j] = start;
       const long offset = c * span + pixel * step;
       for (const Tap* tap = taps; tap < taps + count; ++tap) {
         const Vec factor = load(factors + tap->number * kLanes);
         const float* from = tap->pixels + offset;
         asm("" : "+r"(from));  // Constant offsets from one pointer.
-        UNROLL for (long j = 0; j < kTile; ++j) sums[j] += factor * load(from + j * step);
+        UNROLL for (long j = 0; j < kSize; ++j) sums[j] += factor * load(from + j * step);
       }
       store_tile(sums, to.at(pixel, c), to.row_step, pixels - pixel, lanes);
+    };
+    long pixel = 0;
+    for (; kStride && pixel + kTile < pixels; pixel += 2 * kTile) {
+      tile(pixel, std::integral_constant<long, 2 * kTile>{});
     }
+    for (; pixel < pixels; pixel += kTile) tile(pixel, std::integral_constant<long, kTile>{});
   }
+}
+
+// Otherwise the compiler loads a vector once for each use.
+INLINE Vec in_register(Vec x) {
+#if defined(__AVX2__) && (TREMULA_LANES == 8 || defined(__AVX512F__))
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // Both gradients, from one read of each of the result's.
@@ -63,7 +77,7 @@ OUTLINED void convolve_back(const float* weights, float* weight_sums, long all_t
         asm("" : "+r"(from));
         Vec halves[2];
         UNROLL for (long j = 0; j < kTile; ++j) {
-          const Vec gradient = load(from + j * kLanes);
+          const Vec gradient = in_register(load(from + j * kLanes));
           sums[j] += factor * gradient;
           const Vec product = gradient * load(x + j * step);
           halves[j % 2] = j == 0 ? product + load(products + at)
@@ -83,8 +97,7 @@ KERNEL depthwise(const Geometry* geometry, const float* x, const float* table, l
                  double first, double second, const float* weight, const float* bias, float* result,
                  double* moments, long result_sets) {
   const Geometry& g = *geometry;
-  const Input in{x, g.channels, table, period_of(g.input_rows(), sets),
-                 {kind, float(first), float(second)}};
+  const Input in{x, g.channels, table, period_of(g.input_rows(), sets), {kind, first, second}};
   const float* weights = packed(g, weight);
   auto* run = g.across.stride == 1 ? convolve<1> : g.across.stride == 2 ? convolve<2> : convolve<0>;
   slide(g, in, 0, result, moments, result_sets,
@@ -101,10 +114,9 @@ KERNEL depthwise_backward(const Geometry* geometry, const float* gradient, const
                           float* input_gradient, double* input_sums, float* weight_gradient) {
   static thread_local Scratch scratch;
   const Geometry& g = *geometry;
-  const Input in{x, g.channels, table, period_of(g.input_rows(), sets),
-                 {kind, float(first), float(second)}};
+  const Input in{x, g.channels, table, period_of(g.input_rows(), sets), {kind, first, second}};
   const Gradient from{gradient, operand, g.channels, gradient_table,
-                      period_of(g.output_rows(), gradient_sets), {clamp, float(low), float(high)}};
+                      period_of(g.output_rows(), gradient_sets), {clamp, low, high}};
   const float* weights = packed(g, weight);
   const long taps = g.taps(), size = round_up(g.channels, 16) * taps;
   // Each part sums one run apart from the rest, so that rounding errors do not pile up.

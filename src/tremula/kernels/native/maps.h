@@ -12,6 +12,23 @@
 
 constexpr double kFloatsPerThread = 1 << 14;
 
+// An aligned store that bypasses the cache. Call `finish_streams` before another thread reads it.
+INLINE void stream(float* to, Vec x) {
+#if defined(__AVX512F__) && TREMULA_LANES == 16 && !defined(__clang__)
+  __builtin_ia32_movntps512(to, x);
+#elif defined(TREMULA_MASKED_MOVES) && !defined(__clang__)
+  __builtin_ia32_movntps256(to, x);
+#else
+  store(to, x);
+#endif
+}
+
+INLINE void finish_streams() {
+#ifdef __AVX2__
+  __builtin_ia32_sfence();
+#endif
+}
+
 struct Block {
   Range rows, channels;
 };
@@ -73,7 +90,7 @@ class Ahead {
 // order of memory. A set has `period` rows. `rows` and `channel` count from the block's corner.
 template <class Body>
 INLINE void sweep(Block b, long period, Ahead& ahead, Body body) {
-  const long width = b.channels.size(), height = width <= 128 ? 16 : width <= 384 ? 8 : 4;
+  const long width = b.channels.size(), height = width <= 384 ? 16 : 8;
   for (long set = b.rows.begin / period, row = 0; row < b.rows.size(); ++set) {
     const long stop = least(b.rows.end, (set + 1) * period) - b.rows.begin;
     while (row < stop) {
@@ -111,6 +128,18 @@ struct Sums {
   LAMBDA void add(long set, long which, long channel, Vec x) const {
     const Widened wide(x);
     UNROLL for (int half = 0; half < 2; ++half) at(set, which, channel)[half] += wide.halves[half];
+  }
+
+  // From the sums of `count` differences from a nearby pivot, and of their squares. So a large mean
+  // does not drown the variance.
+  LAMBDA void add_moments(long set, long channel, long count, Vec pivot, Vec total,
+                          Vec squares) const {
+    const Widened p(pivot), t(total), s(squares);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Doubles whole = t.halves[half] + p.halves[half] * double(count);
+      at(set, 0, channel)[half] += whole;
+      at(set, 1, channel)[half] += s.halves[half] + p.halves[half] * (t.halves[half] + whole);
+    }
   }
 };
 
@@ -162,25 +191,17 @@ class Totals {
   std::vector<Range> touched_;
 };
 
-// Adds up a block's values and their squares. Floats hold only differences from a nearby value, so
-// a large mean does not drown the variance.
+// Adds up a block's values and their squares.
 OUTLINED void add_moments(const Place from, const Block b, const Sums sums, Ahead& ahead) {
   if (!sums.data) return;
   sweep(b, sums.period, ahead, [=](long set, Range rows, long c, long count) LAMBDA {
-    const Vec first = load(from.at(rows.begin, c), count);
-    const Vec pivot = abs(first) < kInfinity ? first : Vec{};
+    const Vec pivot = load(from.at(rows.begin, c), count);
     Vec total{}, squares{};
     for (long r = rows.begin; r < rows.end; ++r) {
       const Vec difference = load(from.at(r, c), count) - pivot;
       total += difference, squares += difference * difference;
     }
-    const Widened p(pivot), t(total), s(squares);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const Doubles whole = t.halves[half] + p.halves[half] * double(rows.size());
-      sums.at(set, 0, b.channels.begin + c)[half] += whole;
-      sums.at(set, 1, b.channels.begin + c)[half] +=
-          s.halves[half] + p.halves[half] * (t.halves[half] + whole);
-    }
+    sums.add_moments(set, b.channels.begin + c, rows.size(), pivot, total, squares);
   });
 }
 

@@ -6,8 +6,7 @@
 KERNEL max_pool(const Geometry* geometry, const float* x, const float* table, long sets, long kind,
                 double first, double second, float* result, float* winners) {
   const Geometry& g = *geometry;
-  const Input in{x, g.channels, table, period_of(g.input_rows(), sets),
-                 {kind, float(first), float(second)}};
+  const Input in{x, g.channels, table, period_of(g.input_rows(), sets), {kind, first, second}};
   slide(g, in, -kInfinity, result, nullptr, 0,
         [&](Block b, long column, const Tap* taps, long count, long span, Ahead& ahead) {
     const Place to = Place::in(result, g.channels, b), numbers = Place::in(winners, g.channels, b);
@@ -38,9 +37,8 @@ KERNEL max_pool_backward(const Geometry* geometry, const float* gradient, const 
                          const float* x, const float* table, long sets, long kind, double first,
                          double second, long scaled, float* input_gradient, double* input_sums) {
   const Geometry& g = *geometry;
-  const Input in{x, g.channels, table, period_of(g.input_rows(), sets),
-                 {kind, float(first), float(second)}};
-  const Gradient from{gradient, nullptr, g.channels, nullptr, 1, {kNone, 0, 0}};
+  const Input in{x, g.channels, table, period_of(g.input_rows(), sets), {kind, first, second}};
+  const Gradient from{gradient, nullptr, g.channels, nullptr, 1, {}};
   auto line = [](long, Range channels, long pixels, Place values, const Tap* taps, long count,
                  long span, long beside, Ahead& ahead) {
     for (long c = 0; c < channels.size(); c += kLanes) {

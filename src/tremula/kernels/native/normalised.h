@@ -1,5 +1,7 @@
 // Maps, and gradients, whose normalisation is left to the kernel that reads them.
 #pragma once
+#include <type_traits>
+
 #include "functions.h"
 #include "maps.h"
 
@@ -7,12 +9,14 @@
 enum Kind : long { kNone, kRelu, kClamp, kLeaky, kSilu, kHardswish, kGelu, kGeluTanh };
 
 struct Activation {
-  long kind;
-  float first, second;  // A clamp's bounds, or a leak's slope.
+  long kind = kNone;
+  float first = 0, second = 0;  // A clamp's bounds, or a leak's slope.
 
+  Activation() = default;
   // No comparison with NaN holds, so it is no bound.
-  float low() const { return kind == kRelu ? 0 : kind == kClamp ? first : __builtin_nanf(""); }
-  float high() const { return kind == kClamp ? second : __builtin_nanf(""); }
+  Activation(long kind, double first, double second)
+      : kind(kind), first(kind == kRelu ? 0 : kind == kNone ? __builtin_nan("") : first),
+        second(kind == kClamp ? second : __builtin_nan("")) {}
 };
 
 struct Activated {
@@ -44,6 +48,24 @@ INLINE Activated activated(Vec z, Vec first, Vec second) {
   }
 }
 
+// A flat activation stops even an infinite gradient.
+INLINE Vec through(Vec slope, Vec gradient) { return slope == 0.f ? Vec{} : gradient * slope; }
+
+// Calls body(kind), where `kind` is a type that converts to a constant.
+template <class Body>
+INLINE void with_kind(long kind, Body body) {
+  switch (kind) {
+    case kNone: return body(std::integral_constant<Kind, kNone>{});
+    case kRelu:
+    case kClamp: return body(std::integral_constant<Kind, kClamp>{});
+    case kLeaky: return body(std::integral_constant<Kind, kLeaky>{});
+    case kSilu: return body(std::integral_constant<Kind, kSilu>{});
+    case kHardswish: return body(std::integral_constant<Kind, kHardswish>{});
+    case kGelu: return body(std::integral_constant<Kind, kGelu>{});
+    case kGeluTanh: return body(std::integral_constant<Kind, kGeluTanh>{});
+  }
+}
+
 OUTLINED void copy(const Place from, const Block b, const Place to, Ahead& ahead) {
   sweep(b, b.rows.end + 1, ahead, [=](long, Range rows, long c, long count) LAMBDA {
     for (long r = rows.begin; r < rows.end; ++r) {
@@ -55,14 +77,13 @@ OUTLINED void copy(const Place from, const Block b, const Place to, Ahead& ahead
 // The lines of a set's table. A gradient's table has all five, and a map's the first three.
 enum Line : long { kCentre, kScale, kShift, kTilt, kOffset };
 
-// activation((data - centre) * scale + shift + residual), or the data alone if there is no table.
+// activation((data - centre) * scale + shift), or the data alone if there is no table.
 struct Input {
   const float* data;
   long channels;
   const float* table = nullptr;
   long period = 1;
-  Activation activation = {kNone, 0, 0};
-  const float* residual = nullptr;
+  Activation activation;
 
   bool has_slopes() const { return activation.kind != kNone; }
   LAMBDA Vec line(long set, Line which, long channel, long count) const {
@@ -76,17 +97,14 @@ template <Kind kind, bool kSlopes>
 OUTLINED void read_as(const Input in, const Block b, const Place to, const Place slopes,
                       Ahead& ahead) {
   const Place from = Place::in(in.data, in.channels, b);
-  const Place residual = Place::in(in.residual, in.channels, b);
-  const Vec first = splat(kind == kClamp ? in.activation.low() : in.activation.first);
-  const Vec second = splat(in.activation.high());
+  const Vec first = splat(in.activation.first), second = splat(in.activation.second);
   sweep(b, in.period, ahead, [=](long set, Range rows, long c, long count) LAMBDA {
     const long channel = b.channels.begin + c;
     const Vec centre = in.line(set, kCentre, channel, count);
     const Vec scale = in.line(set, kScale, channel, count);
     const Vec shift = in.line(set, kShift, channel, count);
     for (long r = rows.begin; r < rows.end; ++r) {
-      Vec z = (load(from.at(r, c), count) - centre) * scale + shift;
-      if (__builtin_expect(!!residual.data, 0)) z += load(residual.at(r, c), count);
+      const Vec z = (load(from.at(r, c), count) - centre) * scale + shift;
       const Activated result = activated<kind>(z, first, second);
       if constexpr (kSlopes) {  // Both are buffers of one form, with room for whole vectors.
         store(to.at(r, c), result.value);
@@ -102,16 +120,9 @@ OUTLINED void read_as(const Input in, const Block b, const Place to, const Place
 template <bool kSlopes = false>
 inline void read(const Input& in, Block b, Place to, Ahead& ahead, Place slopes = {}) {
   if (!in.table) return copy(Place::in(in.data, in.channels, b), b, to, ahead);
-  switch (in.activation.kind) {
-    case kNone: return read_as<kNone, false>(in, b, to, slopes, ahead);
-    case kRelu:
-    case kClamp: return read_as<kClamp, kSlopes>(in, b, to, slopes, ahead);
-    case kLeaky: return read_as<kLeaky, kSlopes>(in, b, to, slopes, ahead);
-    case kSilu: return read_as<kSilu, kSlopes>(in, b, to, slopes, ahead);
-    case kHardswish: return read_as<kHardswish, kSlopes>(in, b, to, slopes, ahead);
-    case kGelu: return read_as<kGelu, kSlopes>(in, b, to, slopes, ahead);
-    case kGeluTanh: return read_as<kGeluTanh, kSlopes>(in, b, to, slopes, ahead);
-  }
+  with_kind(in.activation.kind, [&](auto kind) {
+    read_as<kind, kSlopes && kind != kNone>(in, b, to, slopes, ahead);
+  });
 }
 
 // Takes a block of an input's gradient back through the activation, and adds up what the
@@ -128,12 +139,9 @@ OUTLINED void pull_back_as(const Input in, const Block b, const Place gradient, 
     Vec total{}, product{};
     for (long r = rows.begin; r < rows.end; ++r) {
       Vec g = load(gradient.at(r, c), count);
-      if constexpr (kSlopes) {  // A flat activation stops even an infinite gradient.
-        const Vec slope = load(slopes.at(r, c));
-        g = slope == 0.f ? Vec{} : g * slope;
-      }
+      if constexpr (kSlopes) g = through(load(slopes.at(r, c)), g);
       total += g, product += g * (load(from.at(r, c), count) - centre);
-      if (__builtin_expect(!!to.data, 1)) store(to.at(r, c), g * scale, count);
+      store(to.at(r, c), g * scale, count);
     }
     sums.add(set, 0, channel, total);
     sums.add(set, 1, channel, product);
@@ -158,25 +166,36 @@ struct Gradient {
   const float* table;
   long period;
   Activation clamp;
+
+  LAMBDA void load_lines(Vec (&lines)[5], long set, long channel, long count) const {
+    UNROLL for (int i = 0; i < 5; ++i) {
+      lines[i] = load(table + (5 * set + i) * channels + channel, count);
+    }
+  }
 };
 
 template <bool kClamped>
+INLINE Vec finished(Vec gradient, Vec operand, const Vec (&lines)[5], Vec low, Vec high) {
+  const Vec centred = operand - lines[kCentre];
+  if constexpr (kClamped) {
+    const Vec z = centred * lines[kScale] + lines[kShift];
+    gradient = (z <= low) | (z >= high) ? Vec{} : gradient;
+  }
+  return gradient * lines[kScale] + (centred * lines[kTilt] + lines[kOffset]);
+}
+
+template <bool kClamped>
 OUTLINED void read_as(const Gradient g, const Block b, const Place to, Ahead& ahead) {
-  const Place from = Place::in(g.data, g.channels, b), operand = Place::in(g.operand, g.channels, b);
-  const Vec low = splat(g.clamp.low()), high = splat(g.clamp.high());
+  const Place from = Place::in(g.data, g.channels, b);
+  const float* operand = Place::in(g.operand, g.channels, b).data;
+  const Vec low = splat(g.clamp.first), high = splat(g.clamp.second);
   sweep(b, g.period, ahead, [=](long set, Range rows, long c, long count) LAMBDA {
     Vec lines[5];
-    UNROLL for (int i = 0; i < 5; ++i) {
-      lines[i] = load(g.table + (5 * set + i) * g.channels + b.channels.begin + c, count);
-    }
+    g.load_lines(lines, set, b.channels.begin + c, count);
     for (long r = rows.begin; r < rows.end; ++r) {
-      const Vec centred = load(operand.at(r, c), count) - lines[kCentre];
-      Vec x = load(from.at(r, c), count);
-      if constexpr (kClamped) {
-        const Vec z = centred * lines[kScale] + lines[kShift];
-        x = (z <= low) | (z >= high) ? Vec{} : x;
-      }
-      store(to.at(r, c), x * lines[kScale] + (centred * lines[kTilt] + lines[kOffset]), count);
+      const long at = r * g.channels + c;
+      const Vec x = load(from.data + at, count), y = load(operand + at, count);
+      store(to.at(r, c), finished<kClamped>(x, y, lines, low, high), count);
     }
   });
 }

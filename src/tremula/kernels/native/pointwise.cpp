@@ -11,21 +11,62 @@ long strip_height(long inputs, long outputs) {
   return inputs * outputs > 40000 || inputs + outputs <= 128 ? 96 : 48;
 }
 
+// Whole tiles of V vectors, one below the other. These sums are so short that the set-up of a
+// general `Tile` would take a third of the time.
+template <int V, bool kTransposed>
+OUTLINED void multiply_panel(long tiles, long depth, const float* left, long step,
+                             const float* right, long right_step, Result result, Ahead& ahead) {
+  for (; tiles > 0; --tiles, left += kRows * (kTransposed ? 1 : step)) {
+    ahead.tick();
+    Vec sums[kRows][V] = {};
+    const float *upper = left, *lower = left + kRows / 2 * (kTransposed ? 1 : step), *from = right;
+#pragma GCC unroll 4
+    for (long k = depth; k > 0; --k, from += right_step) {
+      asm("" : "+r"(upper), "+r"(lower));  // Two pointers and a step, not a pointer for each row.
+      Vec factors[V];
+      UNROLL for (int v = 0; v < V; ++v) factors[v] = load(from + v * kLanes);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const float* half = r < kRows / 2 ? upper : lower;
+        const Vec x = splat(kTransposed ? upper[r] : half[r % (kRows / 2) * step]);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += x * factors[v];
+      }
+      kTransposed ? upper += step : (++upper, ++lower);
+    }
+    if (result.addend) {
+      UNROLL for (int r = 0; r < kRows; ++r, result.addend += result.addend_step) {
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += load(result.addend + v * kLanes);
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r, result.data += result.row_step) {
+      asm("" : "+r"(result.data));
+      UNROLL for (int v = 0; v < V; ++v) store(result.data + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
 // result = left x right + addend. Each panel of kColumns columns of `right` stays in the
 // first-level cache while the left operand passes by. `next_panel` leads from one to the next.
 OUTLINED void multiply_strip(long rows, long columns, long depth, Matrix left, const float* right,
                              long right_step, long next_panel, Result result, Ahead& ahead) {
+  constexpr int kHalf = kVectors / 2;
+  const bool transposed = left.row_step == 1;
+  const long step = transposed ? left.column_step : left.row_step;
   const float* pointers[kRows];
   Tile t{pointers, left.column_step, right, right_step, depth, 1, nullptr, result.row_step};
   t.addend_step = result.addend_step;
   for (long column = 0; column < columns; column += kColumns, t.right += next_panel) {
-    for (long row = 0; row < rows; row += kRows) {
-      const long height = least(rows - row, kRows);
+    const long width = least(columns - column, kColumns);
+    const long tiles = width == kColumns || width == kColumns / 2 ? rows / kRows : 0;
+    auto* whole = transposed ? multiply_panel<kVectors, true> : multiply_panel<kVectors, false>;
+    auto* half = transposed ? multiply_panel<kHalf, true> : multiply_panel<kHalf, false>;
+    (width == kColumns ? whole : half)(tiles, depth, left.data, step, t.right, right_step,
+                                       result.from(0, column), ahead);
+    for (long row = tiles * kRows; row < rows; row += kRows) {
       UNROLL for (long r = 0; r < kRows; ++r) pointers[r] = left.at(row + r, 0);
       const Result part = result.from(row, column);
       t.result = part.data, t.addend = part.addend;
       ahead.tick();
-      multiply(t, height, least(columns - column, kColumns));
+      multiply(t, least(rows - row, kRows), width);
     }
   }
 }
@@ -52,7 +93,7 @@ long parts_for(long rows, long inputs, long outputs) {
 KERNEL pointwise(long rows, long inputs, long outputs, const float* x, const float* table,
                  long sets, long kind, double first, double second, const float* weight,
                  const float* bias, float* result, double* moments, long result_sets) {
-  const Input in{x, inputs, table, period_of(rows, sets), {kind, float(first), float(second)}};
+  const Input in{x, inputs, table, period_of(rows, sets), {kind, first, second}};
   const long parts = parts_for(rows, inputs, outputs), height = strip_height(inputs, outputs);
   const float* panels = packed({weight, 1, inputs}, inputs, outputs, parts);
   Totals totals(moments, result_sets, rows, outputs, parts);
@@ -84,9 +125,9 @@ KERNEL pointwise_backward(long rows, long inputs, long outputs, const float* gra
                           const float* weight, float* input_gradient, double* input_sums,
                           float* weight_gradient) {
   static thread_local Scratch scratch;
-  const Input in{x, inputs, table, period_of(rows, sets), {kind, float(first), float(second)}};
+  const Input in{x, inputs, table, period_of(rows, sets), {kind, first, second}};
   const Gradient g{gradient, operand, outputs, gradient_table, period_of(rows, gradient_sets),
-                   {clamp, float(low), float(high)}};
+                   {clamp, low, high}};
   const long parts = parts_for(rows, inputs, outputs), height = strip_height(inputs, outputs);
   const float* panels = input_gradient ? packed({weight, inputs, 1}, outputs, inputs, parts) : x;
   // The weight's gradient is summed with its longer side along the vectors.

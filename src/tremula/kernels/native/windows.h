@@ -34,15 +34,18 @@ constexpr long kTile = 7;  // Pixels in registers. Most networks' maps are a mul
 constexpr long divide_down(long a, long b) { return a >= 0 ? a / b : -divide_up(-a, b); }
 
 // The first `pixels` of a tile, and the first `lanes` of each.
-INLINE void store_tile(const Vec (&tile)[kTile], float* to, long step, long pixels, long lanes) {
-  if (pixels >= kTile && lanes >= kLanes) {
-    UNROLL for (long j = 0; j < kTile; ++j) store(to + j * step, tile[j]);
+template <long kSize>
+INLINE void store_tile(const Vec (&tile)[kSize], float* to, long step, long pixels, long lanes) {
+  if (pixels >= kSize && lanes >= kLanes) {
+    UNROLL for (long j = 0; j < kSize; ++j, to += step) {
+      asm("" : "+r"(to));  // One pointer, not one on the stack for each pixel.
+      store(to, tile[j]);
+    }
     return;
   }
-  Vec spilled[kTile];
-  UNROLL for (long j = 0; j < kTile; ++j) spilled[j] = tile[j];
-#pragma GCC unroll 1
-  for (long j = 0; j < least(pixels, kTile); ++j) store(to + j * step, spilled[j], lanes);
+  Vec spilled[kSize];
+  UNROLL for (long j = 0; j < kSize; ++j) spilled[j] = tile[j];
+  for (long j = 0; j < least(pixels, kSize); ++j) store(to + j * step, spilled[j], lanes);
 }
 
 // A piece of one image, for one thread to walk down.
