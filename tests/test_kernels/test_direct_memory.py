@@ -139,6 +139,7 @@ def _blocks(*inputs):
 @pytest.mark.parametrize(("worth_a_pass", "kept"), [(0, 3), (math.inf, 5)])
 def test_cheap_results_are_computed_again(worth_a_pass, kept, monkeypatch):
     monkeypatch.setattr(recomputation, "_WORTH_A_PASS", worth_a_pass)
+    monkeypatch.setattr(recomputation, "_LEAST_MULTIPLICATIONS", 32)
     torch.manual_seed(0)
     layers, x = 10, torch.randn(1024, 32)
     weights = [torch.randn(32, 32) / 6 for _ in range(3 * layers)]

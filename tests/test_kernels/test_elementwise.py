@@ -198,6 +198,44 @@ def test_a_norm_is_one_pass_each_way(name):
     assert_close(outcome.results, in_float64(function, *inputs))
 
 
+def _turned(x, how):
+    half = x.shape[-1] // 2
+    first, second = x.chunk(2, -1) if how == "chunk" else (x[..., :half], x[..., half:])
+    return torch.cat([-second, first], -1)
+
+
+@pytest.mark.parametrize("how", ["slice", "chunk"])
+@pytest.mark.parametrize("width", [2, 6, 20, 64])
+def test_rotary_embeddings(how, width, threads):
+    cos, sin = torch.randn(2, 37, width)
+
+    def rotate(x):
+        x = x.transpose(1, 2)
+        return x * cos + _turned(x, how) * sin
+
+    inputs = torch.randn(2, 3, 37, width), torch.randn(2, 37, 3, width)
+    outcome = run(with_gradients(rotate), *inputs)
+    assert set(outcome.operators) == {fused_pass}
+    assert_close(outcome.results, in_float64(with_gradients(rotate), *inputs))
+
+
+NOT_TURNS = {
+    "no swap": lambda x, y: torch.cat([-x[:, :4], x[:, 4:]], -1),
+    "no sign": lambda x, y: torch.cat([x[:, 4:], x[:, :4]], -1),
+    "uneven": lambda x, y: torch.cat([-x[:, 3:], x[:, :3]], -1),
+    "two tensors": lambda x, y: torch.cat([-y[:, 4:], x[:, :4]], -1),
+    "other axis": lambda x, y: torch.cat([-x[:, 4:], x[:, :4]], 0),
+    "interleaved": lambda x, y: torch.cat([-x[:, 1::2], x[:, ::2]], -1),
+    "half returned": lambda x, y: (torch.cat([half := -(x := x * y)[:, 4:], x[:, :4]], -1), half),
+}
+
+
+@pytest.mark.parametrize("name", NOT_TURNS)
+def test_other_concatenations(name):
+    inputs = torch.randn(2, 8, 8).unbind()
+    assert_close(run(NOT_TURNS[name], *inputs).results, in_float64(NOT_TURNS[name], *inputs))
+
+
 def test_long_sums_stay_accurate(threads):
     x = torch.rand(300_000, 6) + 1
     function = lambda x: ((x * x).sum(0), (x * 2).mean(), (x > 1.5).sum(0, dtype=torch.float32))  # noqa: E731

@@ -24,7 +24,8 @@ from tremula.kernels.library import SOURCES
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int32, torch.int64, None)
 _MOST_SOURCES = 7
 _SHORTEST_ROW = 8
-_REDUCTIONS = ("row_sum", "row_largest")
+_REDUCTIONS = ("row_sum", "row_dot", "row_largest")
+_MOVES = ("spread", "turn")
 
 
 @functools.cache
@@ -71,7 +72,7 @@ class _Assembler:
 
     def _compute(self, name: str, sources: Sequence[int]) -> int:
         widest = max(NARROW if self._group.row else WIDE, *(self.code[x].width for x in sources))
-        width = WIDE if name in _REDUCTIONS else widest
+        width = WIDE if name in (*_REDUCTIONS, "turn") else widest
         sources = tuple(self._widened(x, width) for x in sources)
         return self._emit(name, sources, NARROW if name in _REDUCTIONS else width)
 
@@ -129,7 +130,7 @@ class _Listing:
         self._homes: dict[int, int] = {}
         for number, node in self._stores.items():
             (source,) = code[number].sources
-            computed = code[source].width == WIDE and code[source].name not in ("load", "spread")
+            computed = code[source].width == WIDE and code[source].name not in ("load", *_MOVES)
             if computed and value(node).dtype == torch.float32:
                 self._homes.setdefault(source, number)
 
@@ -144,7 +145,7 @@ class _Listing:
             name, sources, width, detail = self._code[number]
             last = sorted({x for x in sources if self._last_use[x] == number} - {*self.scalars})
             dying = [registers[x] for x in last]
-            overlaps = name != "spread" and name not in (*_REDUCTIONS, "row_dot")
+            overlaps = name not in (*_MOVES, *_REDUCTIONS)
             free += dying if overlaps else []
             if number in self._last_use:
                 registers[number] = free.pop() if free else count

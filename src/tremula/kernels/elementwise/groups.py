@@ -1,7 +1,6 @@
 """Joins steps into groups that share one loop, in time linear in the graph."""
 
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -109,28 +108,36 @@ class Grouping:
 
     def __init__(self, graph: Graph) -> None:
         self.storage = storage = Storage(graph)
-        nodes = [node for node in graph.nodes if node not in storage.views]
+        steps = {node: step_of(storage, node) for node in graph.nodes if storage.owns(node)}
+        returned = set(graph.outputs.values())
+        for step in list(filter(None, steps.values())):
+            if returned.isdisjoint(step.inner):
+                for node in step.inner:
+                    del steps[node]
+            else:
+                steps[step.node] = None
+        operands = {
+            node: [read.owner for read in step.reads if read.owner]
+            if step
+            else list(map(storage.owner, node.all_input_nodes))
+            for node, step in steps.items()
+        }
         self.readers: dict[fx.Node, set[fx.Node | None]] = defaultdict(set)
         """Of each owner. None is the graph's caller."""
-        for node in nodes:
-            for operand in node.all_input_nodes:
-                self.readers[storage.owner(operand)].add(node)
-        for node in graph.outputs.values():
+        for node, owners in operands.items():
+            for owner in owners:
+                self.readers[owner].add(node)
+        for node in returned:
             self.readers[storage.owner(node)].add(None)
         self.groups: dict[Group, float | None] = {}
         """Each with its place in the order, or None while it is open."""
         self._makers: dict[fx.Node, Group] = {}
         self._last_readers: dict[tuple[fx.Node | None, int], Group] = {}
-        self._positions = {node: position for position, node in enumerate(nodes)}
-        for node in nodes:
-            if node.target is operator.getitem and node in self._makers:
-                continue
-            step = step_of(storage, node)
-            home = step and self._join(step)
-            for operand in node.all_input_nodes:
-                self._close(self._makers.get(storage.owner(operand)), node, home)
-            for read in step.reads if step else ():
-                self._close(self._makers.get(read.owner), node, home)  # type: ignore[arg-type]
+        self._positions = {node: position for position, node in enumerate(steps)}
+        for node, step in steps.items():
+            home = self._join(step) if step else None
+            for owner in operands[node]:
+                self._close(self._makers.get(owner), node, home)
 
     def _close(self, group: Group | None, reader: fx.Node, home: Group | None) -> None:
         if group is not None and group is not home and self.groups[group] is None:

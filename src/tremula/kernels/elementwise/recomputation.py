@@ -16,9 +16,11 @@ _LEAST_BYTES = 2**17
 _LEAST_WAIT = 12
 """What is allocated while a result waits for its next reader, in multiples of its own size."""
 _MOST_STEPS = 8
-_WORTH_A_PASS = 2**28
+_WORTH_A_PASS = 2**26
 """A result that only passes read is computed as part of them, which is as quick as reading it.
 Any other costs a pass of its own. That pays only if all such results take this many bytes."""
+_LEAST_MULTIPLICATIONS = 512
+"""That readers do with each element, beside which a pass of its own is cheap."""
 
 
 class _Recipe(NamedTuple):
@@ -60,13 +62,22 @@ class _Planner:
             )
             if wait >= _LEAST_WAIT * _bytes(node) and (recipe := self._recipe(node, start, 0)):
                 self.recipes[node] = recipe
-                if not (own_passes or self._is_free(node)):
+                if not (self._is_free(node) or (own_passes and self._is_cheap(node))):
                     del self.recipes[node]
         return self.recipes
 
+    def _late_readers(self, node: fx.Node) -> list[fx.Node]:
+        return [self._nodes[at] for at in self._reads[node] if at >= self.recipes[node].start]
+
     def _is_free(self, node: fx.Node) -> bool:
-        late = (at for at in self._reads[node] if at >= self.recipes[node].start)
-        return all(self.step(self._nodes[position]) for position in late)
+        return all(map(self.step, self._late_readers(node)))
+
+    def _is_cheap(self, node: fx.Node) -> bool:
+        """Takes the readers for weights' gradients, which multiply a row into each element."""
+        x = value(node)
+        row = max((x.shape[axis] for axis in range(x.dim()) if x.stride(axis) == 1), default=1)
+        others = (reader for reader in self._late_readers(node) if not self.step(reader))
+        return sum(map(new_bytes, others)) >= _LEAST_MULTIPLICATIONS * row * x.itemsize
 
     def _maker(self, node: fx.Node) -> Step | None:
         if node.op == "placeholder":

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from tremula.graph import value
 from tremula.kernels.elementwise import formulas, row_formulas
+from tremula.kernels.elementwise.rotations import as_turn
 from tremula.kernels.elementwise.storage import Form, Storage, dense_form
 from tremula.kernels.elementwise.terms import Term, rounded, term
 from tremula.kernels.elementwise.walks import Walk, walk_of
@@ -56,6 +57,8 @@ class Step:
     """The length of the innermost loop, if the terms reduce over it."""
     extra_bytes: int = 0
     """What PyTorch moves, or takes the time to, besides the operands and the results."""
+    inner: Sequence[fx.Node] = ()
+    """Other operators that it stands for, and that would be steps or read their results."""
 
 
 class _Loop:
@@ -71,7 +74,9 @@ class _Loop:
         return walk_of((self._shape[axis], strides[axis]) for axis in self._order)
 
     def read(self, node: fx.Node) -> Read:
-        owner, form = self._storage[node]
+        return self.read_at(*self._storage[node])
+
+    def read_at(self, owner: fx.Node, form: Form) -> Read:
         return Read(owner, form.offset, self._walk(form))
 
     def write(self, node: fx.Node, result: Term, divisor: int | None = None) -> Write:
@@ -86,6 +91,7 @@ class _Loop:
         return Write(node, self._walk(Form(shape, tuple(strides))), result, divisor)
 
 
+@functools.cache
 def _read(position: int) -> Term:
     return Term("read", detail=position)
 
@@ -158,6 +164,17 @@ def _uniform(storage: Storage, node: fx.Node) -> Step | None:
     )
 
 
+def _turn(storage: Storage, node: fx.Node) -> Step | None:
+    x = value(node)
+    if x.dtype not in FLOATS or not (turn := as_turn(storage, node)):
+        return None
+    loop = _Loop(storage, x.shape, [*turn.form.strides[:-1], -1])
+    reads = [loop.read_at(turn.owner, turn.form)]
+    writes = [loop.write(node, Term("turn", _read(0)) * turn.sign)]
+    extra = len(turn.inner) * loop.size * x.itemsize
+    return Step(node, loop.size, reads, writes, x.shape[-1], extra, turn.inner)
+
+
 def _range(node: fx.Node) -> Step | None:
     first, size = arguments(node).get("start", 0), value(node).numel()
     if value(node).dtype != torch.int32 or not isinstance(first, int):
@@ -212,10 +229,12 @@ def step_of(storage: Storage, node: fx.Node) -> Step | None:
         return _over_rows(storage, node)
     if op in _SUMS or op in _MEANS:
         return _sum(storage, node)
-    if not isinstance(value(node), Tensor) or (op not in _ELEMENT_WISE and op not in _RANGES):
-        return None
-    if value(node).numel() < 2:
+    if not isinstance(value(node), Tensor) or value(node).numel() < 2:
         return None
     if op in _RANGES:
         return _range(node)
+    if op in (aten.cat.default, aten.add.Tensor) and (step := _turn(storage, node)):
+        return step
+    if op not in _ELEMENT_WISE:
+        return None
     return _uniform(storage, node) or _element_wise(storage, node)

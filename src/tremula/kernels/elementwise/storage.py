@@ -81,5 +81,11 @@ class Storage:
     def __getitem__(self, node: Any) -> tuple[fx.Node, Form]:
         return self.views.get(node) or (node, dense_form(value(node)))
 
+    def owns(self, node: fx.Node) -> bool:
+        """False for a view that it looks through, and for a split into such views."""
+        if node.target in _SPLITS:
+            return not all(part in self.views for part in node.users)
+        return node not in self.views
+
     def owner(self, node: fx.Node) -> fx.Node:
         return self.views[node][0] if node in self.views else node

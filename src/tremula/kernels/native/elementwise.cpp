@@ -105,6 +105,17 @@ class Machine {
           store(result.row(row), Vec(Bits{} + bits));
         }
         break;
+      case Code::turn:  // Each row becomes minus its second half, then its first.
+        for (long row = 0, half = columns / 2; row < tile.rows; ++row) {
+          const Value x = source(0);
+          for (long i = 0; i < half; i += kLanes) {
+            store(result.row(row) + i, -load(x.row(row) + (half + i) * x.step, half - i));
+          }
+          for (long i = 0; i < half; i += kLanes) {
+            store(result.row(row) + half + i, load(x.row(row) + i * x.step, half - i));
+          }
+        }
+        break;
       case Code::row_sum:
         for (long row = 0; row < tile.rows; ++row) {
           own[row] = sum_row<false>(source(0), source(0), row, columns);

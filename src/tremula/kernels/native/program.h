@@ -9,7 +9,8 @@
 
 // Python reads these names.
 enum class Code : long {
-  constant, load, store, spread, row_sum, row_dot, row_largest, accumulate, accumulate_products,
+  constant, load, store, spread, turn,
+  row_sum, row_dot, row_largest, accumulate, accumulate_products,
   add, subtract, multiply, divide, maximum, minimum, clamp, abs, sqrt, rsqrt,
   less, at_most, equal, if_true, if_less, if_at_most, round_bfloat16, round_half,
   exp, expm1, log, log1p, tanh, sigmoid, normal_cdf, gelu_slope,
