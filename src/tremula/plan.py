@@ -208,10 +208,10 @@ class Tuning:
     """The activation memory that fused micro-batches may take together."""
     merge_stages: bool = _from_environment("TREMULA_MERGE_STAGES", True, number=True)
     """Run stages as one graph when they all share a real device."""
-    kernels: bool = _from_environment("TREMULA_KERNELS", True, number=True)
-    """Use Tremula's own kernels. Without them, all arithmetic is PyTorch's."""
     cache_dir: str | None = _from_environment("TREMULA_CACHE_DIR", None)
     show_progress: bool = True
+    kernels: bool = _from_environment("TREMULA_KERNELS", True, number=True)
+    """Use Tremula's own kernels. Without them, all arithmetic is PyTorch's."""
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:

@@ -41,8 +41,13 @@ def _loss(results):
     return results[-1] if isinstance(results, tuple) else results
 
 
-def check_training(model, inputs, rows, accumulation=1, backend="direct", error=1e-4):
-    """One update of a model (loss last) equals eager PyTorch's, and ``rows`` ran."""
+def check_training(
+    model, inputs, rows, accumulation=1, backend="direct", error=1e-4, each_alone=True
+):
+    """One update of a model (loss last) equals eager PyTorch's, and ``rows`` ran.
+
+    Unless ``each_alone``, a tensor's error is held against the largest of all the tensors.
+    """
     exact = copy.deepcopy(model).double()
     wide = [x.double() if x.is_floating_point() else x for x in inputs]
     losses = []
@@ -66,11 +71,14 @@ def check_training(model, inputs, rows, accumulation=1, backend="direct", error=
     for name, gradient in gradients.items():
         found = (before[name] - model.get_parameter(name).detach()) / rate
         size = gradient.abs().max().item()
-        if math.isfinite(size) and size < 1e-3 * scale:  # It is zero but for rounding, or nearly.
+        if not each_alone:
+            assert (found - gradient).abs().max() <= error * scale, name
+        elif math.isfinite(size) and size < 1e-3 * scale:  # It is zero but for rounding, or nearly.
             assert (found - gradient).abs().max() <= error * 0.1 * scale, name
         else:
             assert_within(found, gradient, error, name)
     for name, buffer in exact.named_buffers():
-        assert_within(model.get_buffer(name), buffer.double(), error, name)
+        shift = 0 if each_alone else 1
+        assert_within(model.get_buffer(name) + shift, buffer.double() + shift, error, name)
     trainer.destroy()
     return summary

@@ -167,7 +167,7 @@ class Machine:
         tensors = {
             key: call[key].view(1, *spec.shape) if key in call else self.store.tensors[key]
             for key, spec in routine.arguments.items()
-            if key.kind != "constant"
+            if key.kind not in ("constant", "frozen")
         }
         self._runner.run_one(routine, tensors, 0, {})
         return self._failure(self._early_checks)

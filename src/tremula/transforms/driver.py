@@ -220,5 +220,4 @@ def _trace_input_check(layout: Layout, graph: Graph) -> Routine:
     builder = Builder(wide, layout.devices[0], CHUNK_ROUNDING)
     with builder.tracer.active(gradients=False):
         SegmentPass(builder, 0, {}, {}).forward()
-    # It runs before any prelude has.
-    return Routine.of("input check", builder.graph(), builder.chooser, wide, hoists=False)
+    return builder.finish("input check")

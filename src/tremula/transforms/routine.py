@@ -36,11 +36,9 @@ class Routine:
     """Runs when the host has written weights. Its results are among this routine's arguments."""
 
     @classmethod
-    def of(
-        cls, name: str, graph: Graph, chooser: Chooser, layout: Layout, hoists: bool = True
-    ) -> "Routine":
+    def of(cls, name: str, graph: Graph, chooser: Chooser, layout: Layout) -> "Routine":
         """With its kernels chosen and, on a CPU, the work on unchanging weights taken out."""
-        unchanging = layout.unchanging() if hoists else set()
+        unchanging = layout.unchanging()
         graph = chooser.rewrite(graph, Stage.ROUTINE, Stage.FUSION, unchanging=unchanging)
         early, graph = hoist(graph, unchanging) if chooser.device.type == "cpu" else (None, graph)
         prelude = early and cls._of(f"{name}, once", early, chooser, layout)
