@@ -45,6 +45,7 @@ def describe_source(source: str | None) -> str:
     file, _, line = source.rpartition(":")
     if not line.isdigit():
         return f"\n  In {source}"
+    linecache.checkcache(file)  # It may have been edited since an earlier error.
     code = linecache.getline(file, int(line)).strip()
     return f'\n  File "{file}", line {line}' + (f"\n    {code}" if code else "")
 

@@ -211,3 +211,28 @@ def test_an_empty_file_of_options_warns(tmp_path, capsys):
     (tmp_path / "run.conf").touch()
     poptorch.Options().loadFromFile(tmp_path / "run.conf")
     assert "run.conf sets no option" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line", ["device_iterations = 0", "replicationFactor(-1)", "Training.gradientAccumulation(0)"]
+)
+def test_a_count_below_one_in_a_file_is_quoted_as_it_is_now(tmp_path, line):
+    for text in ("nonsense(1)", line):
+        (tmp_path / "run.conf").write_text(text)
+        with pytest.raises(poptorch.ConfigFileError) as caught:
+            poptorch.Options().loadFromFile(tmp_path / "run.conf")
+    assert "at least 1" in str(caught.value) and "nonsense" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "mode"), [("'False'", 0), ("enabled='false'", 0), ("bool('False')", 0), ("'True'", 2)]
+)
+def test_a_switch_in_quotes_means_what_it_says(tmp_path, text, mode):
+    path = tmp_path / "run.conf"
+    path.write_text(f"enableSyntheticData({text})")
+    options = poptorch.Options()
+    options.loadFromFile(path)
+    assert options.Popart.options["syntheticDataMode"] == mode
+    path.write_text("enableSyntheticData('off')")
+    with pytest.raises(poptorch.ConfigFileError, match="neither True nor False"):
+        options.loadFromFile(path)

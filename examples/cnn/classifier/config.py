@@ -19,13 +19,15 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
+                is_setting = not isinstance(value, yaml.MappingNode)
+                name = key.value.replace("-", "_") if is_setting else key.value
+                if name in seen:
                     raise yaml.MarkedYAMLError(
                         problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                     )
-                seen.add(key.value)
+                seen.add(name)
         return super().construct_mapping(node, deep)
 
 

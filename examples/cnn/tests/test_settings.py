@@ -58,6 +58,7 @@ def test_flags_override_a_configuration(tmp_path, encoding):
         ("a: {norm_type: layer}", "batch, group, none"),
         ("a: {eight_bit_io: maybe}", "true or false"),
         ("a: {lr: 1, lr: 2}", "twice"),
+        ("a: {norm_type: none, norm-type: group}", "twice"),
         ("a: [", "not valid YAML"),
         ("b: {lr: 1}", "It has: b"),
         ("", "must map"),

@@ -3,6 +3,7 @@
 import ast
 import codecs
 import contextlib
+import inspect
 import io
 import json
 import operator
@@ -18,7 +19,7 @@ import torch
 from poptorch import enums
 from poptorch._errors import ConfigFileError, Error
 from poptorch._logging import logger
-from poptorch._options import strategies
+from poptorch._options import strategies, validation
 from poptorch._options.base import Freezable
 from poptorch._options.groups import TensorLocationSettings
 from tremula.errors import describe_source
@@ -68,6 +69,29 @@ def _member(owner: Any, name: str) -> Any:
     raise AttributeError(f"{name!r} is not an option, nor a value that an option takes")
 
 
+def _switch(value: Any) -> Any:
+    """Python would take the text "False" for true."""
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) not in ("true", "false"):
+        raise ValueError(f"{value!r} is neither True nor False")
+    return word == "true"
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is bool:
+        args = tuple(map(_switch, args))
+    elif inspect.ismethod(function):
+        signature = inspect.signature(function)
+        with contextlib.suppress(TypeError):  # The call itself says it better.
+            bound = signature.bind(*args, **kwargs)
+            for name, given in bound.arguments.items():
+                if signature.parameters[name].annotation in (bool, bool | None):
+                    bound.arguments[name] = _switch(given)
+            args, kwargs = bound.args, bound.kwargs
+    return function(*args, **kwargs)
+
+
 def _evaluate(node: ast.expr, names: dict[str, Any]) -> Any:
     def value(child: ast.expr) -> Any:
         return _evaluate(child, names)
@@ -81,7 +105,7 @@ def _evaluate(node: ast.expr, names: dict[str, Any]) -> Any:
             return _member(value(owner), name)
         case ast.Call(function, args, keywords) if all(keyword.arg for keyword in keywords):
             named = {str(keyword.arg): value(keyword.value) for keyword in keywords}
-            return value(function)(*map(value, args), **named)
+            return _call(value(function), *map(value, args), **named)
         case ast.List(items):
             return list(map(value, items))
         case ast.Tuple(items):
@@ -121,6 +145,7 @@ def _run(command: str, options: Any) -> None:
                 _evaluate(owner, names).set(**{name: _evaluate(new, names)})
             case _:
                 raise ValueError("this sets nothing. Write a call, such as deviceIterations(4)")
+    validation.check_counts(options._values | options.Training._values)
 
 
 def _read_lines(path: str | os.PathLike[str]) -> list[str]:
@@ -177,4 +202,4 @@ def load_json(options: Any, text: str) -> None:
         method = options
         for name in path.split("."):
             method = _member(method, name)
-        method(*map(_decode, value if isinstance(value, list) else [value]))
+        _call(method, *map(_decode, value if isinstance(value, list) else [value]))

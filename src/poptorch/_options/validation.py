@@ -64,9 +64,14 @@ def _check_type(name: str, value: Any) -> None:
     raise create_error(f"Unknown {_VALUE_TYPES[kind][0]} option {name}. {fix}")
 
 
+def check_counts(options: Mapping[str, Any]) -> None:
+    for name in _COUNTS:
+        if options.get(name, 1) < 1:
+            raise create_error(f"{name} must be at least 1, not {options[name]}.")
+
+
 def _check_value(name: str, value: Any) -> None:
-    if name in _COUNTS and value < 1:
-        raise create_error(f"{name} must be at least 1, not {value}.")
+    check_counts({name: value})
     if name == "available_memory_proportion":
         for ipu, share in value.items():
             if not (isinstance(share, numbers.Real) and 0 <= float(share) <= 1):
