@@ -111,3 +111,18 @@ def test_interrupt_leaves_whole_weights(backend):
     updates = trainer._executable.step
     assert updates < iterations
     assert torch.cat([model.a, model.b]).eq(-updates).all()
+
+
+def test_an_interrupted_compilation_is_tried_again(cache, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    options = poptorch.Options()
+    options.Tremula.backend("inductor")
+    wrapper, x = poptorch.inferenceModel(nn.ReLU(), options), torch.randn(4)
+    with monkeypatch.context() as patch:
+        patch.setattr("tremula.backends.inductor.CpuCompilation.kernel", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            wrapper(x)
+    assert torch.equal(wrapper(x), x.relu())
+    assert wrapper.summary().backend == "inductor"

@@ -177,3 +177,33 @@ def test_indices_that_a_buffer_holds_are_checked():
     wrapper.copyWeightsToDevice()
     with pytest.raises(poptorch.Error, match="Index 4 is out of range"):
         wrapper(x)
+
+
+@pytest.mark.parametrize("label", [4, -2, 10**9])
+def test_a_bad_label_in_a_list_of_labels_changes_nothing(label):
+    model, run = Wrapped(lambda w, x, y: F.multilabel_margin_loss(x @ w, y)), Run()
+    before, labels = copy.deepcopy(model.state_dict()), torch.tensor([[1, 0, -1, 0]] * run.samples)
+    labels[-1, 1] = label
+    trainer = poptorch.trainingModel(model, run.options(), run.optimizer.build(model))
+    with pytest.raises(poptorch.Error, match=f"Label {label} is out"):
+        trainer(torch.randn(run.samples, 4), labels)
+    assert_same(model, before)
+
+
+def test_an_interrupt_does_not_keep_updates_made_from_a_bad_index(monkeypatch):
+    def interrupt(self):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    model, run = (
+        Wrapped(lambda w, i: F.mse_loss(w[w.argmax() // 4 + i], w[:1] + 1)),
+        Run(micro_batch=1),
+    )
+    before = copy.deepcopy(model.state_dict())
+    trainer = poptorch.trainingModel(model, run.options(), run.optimizer.build(model))
+    indices = torch.tensor([99] + [0] * (run.samples - 1))
+    trainer.compile(indices)
+    monkeypatch.setattr("tremula.runtime.interrupts.DeferredInterrupt.deliver", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer(indices)
+    assert_same(model, before)

@@ -1,8 +1,10 @@
 """Direct, compiled, fused and unfused runs all give the weights of the plain loop."""
 
 import pytest
+import torch
+from torch import nn
 
-from tests.test_engine.models import MODELS, mlp
+from tests.test_engine.models import MODELS, Classifier, mlp
 from tests.test_engine.oracle import OPTIMIZERS, Run
 
 WAYS = pytest.mark.parametrize(
@@ -43,3 +45,9 @@ def test_combined_sgd_needs_no_accumulator():
     combined, separate = Run(OPTIMIZERS["sgd-combined"]), Run(OPTIMIZERS["sgd-momentum"])
     assert not combined.check(mlp(), combined.options(fusion=1)).accumulators
     assert len(separate.check(mlp(), separate.options(fusion=1)).accumulators) == 4
+
+
+def test_frequencies_of_indices_are_counted_in_each_micro_batch():
+    model = Classifier(nn.Embedding(3, 4, scale_grad_by_freq=True))
+    model.data = lambda count: (torch.randint(3, (count,)), torch.randint(4, (count,)))
+    assert Run().check(model, Run().options()).fusion_width == 4

@@ -103,3 +103,22 @@ def test_a_runaway_onnx_model_is_refused_with_its_limit(nodes, limit):
     device = popart.DeviceManager().createCpuDevice()
     with pytest.raises(popart.popart_exception, match=limit):
         popart.InferenceSession(model.SerializeToString(), popart.DataFlow(1, ["y0"]), device)
+
+
+def test_a_flipped_bit_in_a_saved_models_directory_is_harmless_or_called_damage(tmp_path):
+    model, x, path = torch.nn.Linear(2, 2), torch.ones(1, 2), tmp_path / "saved.poptorch"
+    poptorch.inferenceModel(model).compileAndExport(path, x)
+    whole, damaged = path.read_bytes(), 0
+    for position in range(whole.rindex(b"manifest.json") - 46, len(whole)):
+        data = bytearray(whole)
+        data[position] ^= 1 << position % 2 * 3
+        path.write_bytes(data)
+        try:
+            loaded = poptorch.load(path)
+        except poptorch.Error as error:
+            damaged += 1
+            assert "damaged" in str(error), position  # noqa: PT017
+        else:
+            assert torch.equal(loaded(x), model(x))
+            loaded.destroy()
+    assert damaged > 50

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,3 +51,32 @@ def test_a_killed_worker(mode, workers, at):
         assert seen == list(range(len(seen))) and len(seen) <= at
 
     assert status(fork(read_until_the_error)) == 0
+
+
+class Unreadable(Dies):
+    def __getitem__(self, index):
+        raise ValueError("cannot decode cat13.png\nSee the decoder's manual.")
+
+
+def test_all_of_a_data_sets_error_reaches_the_host():
+    settings = {"sharing_strategy": SharingStrategy.Fork}
+    options, mode = poptorch.Options(), DataLoaderMode.Async
+    with pytest.raises(poptorch.Error, match=r"(?s)cat13\.png.*manual"):
+        list(poptorch.DataLoader(options, Unreadable(0), mode=mode, async_options=settings))
+
+
+FORK = """
+from tests.test_robustness.support import Network, data, fork, status, trainer_of
+
+def train():
+    trainer_of(Network())[0](*data(4))
+
+train()
+raise SystemExit(status(fork(train)))
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="eager PyTorch cannot either, with a GPU")
+def test_a_forked_child_can_train():
+    root = Path(__file__).parents[2]
+    assert subprocess.run([sys.executable, "-c", FORK], cwd=root, timeout=120).returncode == 0

@@ -113,11 +113,12 @@ def main(source: Source | Path, settings: Settings, slots: Slots, host: Connecti
                 source = pickle.load(file)
         assert isinstance(source, Source)
         _Producer(source, settings, slots, host).run()
-    except Exception:
+    except Exception as error:
         # A DataLoader's handler would raise again for each further worker that dies.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         with contextlib.suppress(OSError, EOFError):
-            host.send(Message(Kind.ERROR, NOT_STARTED, traceback.format_exc()))
+            reason = "".join(traceback.format_exception_only(error)).strip()
+            host.send(Message(Kind.ERROR, NOT_STARTED, (reason, traceback.format_exc())))
             while True:  # The host still has to collect the earlier items' memory from here.
                 host.recv()
 

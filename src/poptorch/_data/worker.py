@@ -136,8 +136,9 @@ class Worker:
             self.stop()  # Part of a message may have been read, so the pipe is of no more use.
             raise
         if message.kind is Kind.ERROR:
-            logger.error("In the AsynchronousDataAccessor's process:\n%s", message.content)
-            self._fail(message.content.strip().splitlines()[-1])
+            reason, trace = message.content
+            logger.error("In the AsynchronousDataAccessor's process:\n%s", trace)
+            self._fail(reason)
         return message
 
     def _describe_death(self) -> str:

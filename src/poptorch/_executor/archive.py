@@ -10,10 +10,13 @@ The last two are written by ``torch.save``, because they hold the user's own cla
 """
 
 import contextlib
+import errno
 import json
+import lzma
 import os
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +34,12 @@ from poptorch.options import Options
 from tremula.files import replacing
 
 _FORMAT, _VERSION = "tremula-poptorch-executable", 1
+_MEMBERS = ({"manifest.json", "inputs.pt"}, {"manifest.json", "inputs.pt", "model.pt"})
+# A flipped bit can also make a member look encrypted, or compressed.
+_DAMAGE = (
+    *(zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError),
+    *(RuntimeError, zlib.error, lzma.LZMAError),
+)
 FileName = str | os.PathLike[str]
 
 
@@ -107,7 +116,9 @@ def _readable(path: Path) -> Iterator[None]:
         yield
     except Error:
         raise
-    except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # Not a bad offset or stream, but a file that cannot be opened.
         raise create_error(
             f"Invalid file {path}: it is damaged, or Tremula did not save it ({error}). The "
             "Poplar SDK's executables hold IPU code: export the model again with Tremula."
@@ -139,6 +150,8 @@ def read(filename: FileName, with_model: bool) -> Archive:
                 f"Invalid file {path}: it has format version {manifest['version']}, and this "
                 f"release reads up to {_VERSION}. Upgrade Tremula."
             )
+        if set(folder.namelist()) not in _MEMBERS or any(x.comment for x in folder.infolist()):
+            raise ValueError(f"it holds {folder.namelist()}")
         options = serialization.from_json(manifest["options"])
         options.deleteIfExists("ipu_version")
         if options.connection_type == ConnectionType.Never:  # It was compiled offline.

@@ -93,11 +93,21 @@ def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
     return values
 
 
+@functools.cache
+def _start_autograd() -> None:
+    """Fake tensors leave a pretended GPU behind. If autograd first ran after that, it would start
+    a thread for it, and then refuse to run in a forked child."""
+    if not torch.cuda.is_available():
+        with real_tensors(), torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device=CPU, requires_grad=True).backward()
+
+
 class Tracer(TorchDispatchMode):
     """Inside ``with tracer.active()``, torch calls are recorded instead of computed."""
 
     def __init__(self, device: torch.device = CPU, parent: "Tracer | None" = None) -> None:
         super().__init__()
+        _start_autograd()
         self.device = device
         self.note: Any = None
         """Attached to each node that is recorded."""

@@ -98,7 +98,6 @@ class Kernels:
     def compile(self) -> None:
         if not self._may_compile:
             return
-        self._may_compile = False
         start, kernels = time.perf_counter(), []
         cached = self._is_cached()
         if not cached and compiler() is None:
@@ -115,7 +114,8 @@ class Kernels:
         if self._agreement.all(len(kernels) == len(self._routines)):
             self._kernels = dict(zip(self._routines, kernels, strict=True))
             self.compiled = True
-        self._compilations = []
+        # Only now, so that the next call tries again after Ctrl-C.
+        self._may_compile, self._compilations = False, []
         self.compile_seconds = time.perf_counter() - start
 
     def _all(self) -> list[inductor.Compilation]:

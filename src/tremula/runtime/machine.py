@@ -94,6 +94,8 @@ class Machine:
                 self._undo_if_failed(before)
             self._advance(counters, *start)
         except BaseException:  # Ctrl-C can come at any point, so advancing twice must be harmless.
+            if self._failure(self._late_checks):  # The updates so far came from bad data.
+                self._restore(before)
             self._reset("accumulator", 0)
             self._reset("check", PASSED)
             self._advance(counters, *start)
@@ -141,12 +143,15 @@ class Machine:
         try:
             self._raise_together(self._failure(self._late_checks), 0)
         except InputError:
-            with DeferredInterrupt():
-                for key, tensor in before.items():
-                    self.store.tensors[key].copy_(tensor)
-                self._runner.completed.value = 0
+            self._restore(before)
             raise
-        finally:
+        self.store.evict(before)
+
+    def _restore(self, before: dict[Key, Tensor]) -> None:
+        with DeferredInterrupt():
+            for key, tensor in before.items():
+                self.store.tensors[key].copy_(tensor)
+            self._runner.completed.value = 0
             self.store.evict(before)
 
     def _advance(self, counters: Counters, micro_batches: int, updates: int) -> None:

@@ -80,6 +80,15 @@ def _labels(name: str, scores: str, axis: int) -> Rule:
     return rule
 
 
+def _multilabel(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
+    classes = a["self"].shape[-1] if a["self"].dim() else 1
+    message = (
+        f"Label {{value}} is out of range: the model has {classes} classes, numbered from 0. "
+        "Correct the label, or end the list of labels with -1."
+    )
+    return {"target": checker.within(a["target"], -1, classes, message)}
+
+
 def _ctc(checker: _Checker, a: dict[str, Any]) -> dict[str, Any]:
     (steps, _, classes), longest = a["log_probs"].shape, a["targets"].shape[1]
     replaced = {
@@ -175,6 +184,7 @@ _RULES: dict[Any, Rule] = {
         (aten.nll_loss_forward, aten.nll_loss2d_forward, aten.multi_margin_loss),
         _labels("target", "self", 1),
     ),
+    aten.multilabel_margin_loss_forward: _multilabel,
     CTC_LOSS: _ctc,
     **dict.fromkeys(
         (aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only), _embedding

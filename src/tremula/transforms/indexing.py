@@ -67,6 +67,16 @@ def _index_select(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value | Non
     return Laned(chosen.movedim(axis, 0))
 
 
+def _embedding(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value | None:
+    """``scale_grad_by_freq`` counts the indices of each micro-batch alone."""
+    table, indices, *settings = a.values()
+    if not (a["scale_grad_by_freq"] and laned_in((table, indices))):
+        return None
+    tables = table.tensor if isinstance(table, Laned) else [table] * lanes.count
+    pairs = zip(tables, lanes.spread(indices), strict=True)
+    return Laned(torch.stack([call(node, (*pair, *settings), {}) for pair in pairs]))
+
+
 def _part_assignment(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value | None:
     """``x[i] = y`` and ``x[i:j] = y``. PyTorch's rule gives the first a wrong gradient."""
     whole, part, axis, *position = a.values()
@@ -106,6 +116,7 @@ def _strided_assignment(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value
 RULES: dict[Any, Callable[[Lanes, fx.Node, dict[str, Any]], Value | None]] = {
     aten.index_put.default: _masked_assignment,
     aten.index_fill.int_Tensor: _index_fill,
+    aten.embedding.default: _embedding,
     aten.index_select.default: _index_select,
     aten.select_scatter.default: _part_assignment,
     aten.slice_scatter.default: _part_assignment,
