@@ -43,7 +43,7 @@ class _Runner:
             verdict: float | str = agreement.check(workload, results["Tremula"], reference)
         except agreement.Disagreement as disagreement:
             verdict = str(disagreement)
-        shown = sides.items() if top and ours > eager else ()
+        shown = sides.items() if top else ()
         profiles = (
             f"{name}, {key}\n{profile.by_operator(side.call, top)}\n\n" for key, side in shown
         )
@@ -55,9 +55,7 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("models", nargs="*", help=f"all by default, or some of: {', '.join(ZOO)}")
     parser.add_argument("--compiled", action="store_true", help="takes a minute or two a model")
     parser.add_argument("--rounds", type=int, default=3, help="timings of each side (%(default)s)")
-    parser.add_argument(
-        "--top", type=int, default=0, help="list this many operators for each model where we lose"
-    )
+    parser.add_argument("--top", type=int, default=0, help="list this many operators of each side")
     args = parser.parse_args(words)
     if unknown := [name for name in args.models if name not in ZOO]:
         parser.error(f"unknown models {', '.join(unknown)}: choose from {', '.join(ZOO)}")
