@@ -14,6 +14,7 @@ from tremula.transforms.checks import Check, add_checks, hoist_checks
 from tremula.transforms.coefficients import Coefficients
 from tremula.transforms.cut import Segment, cut
 from tremula.transforms.fuse import Fusion, choose_fusion
+from tremula.transforms.ignored import zero_ignored_rows
 from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Layout
 from tremula.transforms.narrow import skip_unread_rows
 from tremula.transforms.precision import compute_half_in_float
@@ -81,6 +82,7 @@ def build_step(
     # After the checks, which must see every row that PyTorch would.
     if plan.tuning.kernels:
         program = skip_unread_rows(program)
+        program = zero_ignored_rows(program) if on_cpu else program
     # Before autodiff, so that no backward node has to inherit a stage.
     segments = cut(program, plan, _keeps_stages(program, plan, devices))
     overlap = plan.strategy is Strategy.PIPELINED and _may_overlap(program, segments)
