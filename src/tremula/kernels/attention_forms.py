@@ -195,7 +195,8 @@ def _kernel(site: Site, node: fx.Node) -> Match | None:
 
 def _read_scores(site: Site, form: _Form, node: fx.Node) -> list[fx.Node] | None:
     """Goes back from the softmax's operand to a product, and returns that product's operands."""
-    settings, leads = form.settings, set()
+    settings = form.settings
+    leads: set[tuple[int, ...]] = set()  # Of the scores, wherever a mask meets them.
     while site.only_user(node) and are_float32(node):
         a, source = arguments(node), None
         unscaled = settings["scale"] == 1

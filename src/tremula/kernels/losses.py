@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -53,7 +53,7 @@ def _order_of(node: fx.Node) -> list[int] | None:
         return [axis % rank for axis in arguments(node)["dims"]]
     if node.target not in (aten.transpose.int, aten.t.default):
         return None
-    first, second = (axis % rank for axis in node.args[1:] or (0, -1))  # type: ignore[operator]
+    first, second = (axis % rank for axis in node.args[1:] or (0, -1))
     return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
 
 
@@ -193,14 +193,14 @@ def _output_layer(site: Site, node: fx.Node) -> Match | None:
     scores, moves = _origin(site, loss.logits, loss.moves)
     layer, biases = scores.node, []
     if layer.target is aten.add.Tensor and not layer.kwargs and _is_bias(layer.args[1], scores):
-        unbiased, *biases = layer.args
+        unbiased, *biases = cast(list[fx.Node], layer.args)
         if not isinstance(unbiased, fx.Node) or value(unbiased).shape != value(layer).shape:
             return None
         scores, moves = _origin(site, _Scores(unbiased, scores.axis), moves)
         layer = scores.node
     if layer.target not in (aten.mm.default, aten.addmm.default) or layer.kwargs:
         return None
-    *addend, x, weight = layer.args
+    *addend, x, weight = cast(list[fx.Node], layer.args)
     bias, *others = [*biases, *addend] or [None]
     if scores.axis != 1 or others or not site.only_user(layer) or not value(x).numel():
         return None
