@@ -155,5 +155,5 @@ def test_training(name, accumulation):
 
 def test_inductor():
     torch.manual_seed(0)
-    model = classifier([*MODELS["excitation"]()[0], norm(), nn.MaxPool2d(2)])
-    check_training(model, model.data(6), [DEPTHWISE, POINTWISE, POOL], 2, "inductor")
+    model = classifier([*bottlenecks(), unit(6, 6, 3, 1, 6, nn.SiLU)])
+    check_training(model, model.data(6), [DEPTHWISE, POINTWISE, POOL], 1, "inductor")

@@ -199,6 +199,19 @@ def test_a_large_mean_leaves_the_variance_exact(layer, threads):
     assert_within(variance[0], x[0].double().var((0, 2, 3), correction=0), 1e-6)
 
 
+def test_results_that_bypass_the_cache(threads):
+    torch.manual_seed(0)
+    x, seed = (torch.randn(1, 2, 32, 190, 190) for _ in range(2))
+    ours, wide = x.requires_grad_(), x.detach()[0].double().requires_grad_()
+    chain = Chain((Link(norm=Norm(Over.LANE, 32, 1e-5), activation=Activation(Kind.SILU)),))
+    found = chain(ours, None, None, None, *Weights())[0][0]
+    exact = F.silu(F.batch_norm(wide, None, None, training=True))
+    found.backward(seed[0])
+    exact.backward(seed[0].double())
+    assert_within(found.detach(), exact.detach(), bound("channel norm"))
+    assert_within(ours.grad[0], wide.grad, bound("channel norm"))
+
+
 def test_a_flat_activation_stops_an_infinite_gradient_and_a_live_one_passes_nan():
     x = torch.tensor([-1.0, 1, -2, 2]).view(1, 4, 1).requires_grad_()
     chain = Chain((Link(norm=Norm(Over.LANE, 1, 1e-5), activation=Activation(Kind.RELU)),))

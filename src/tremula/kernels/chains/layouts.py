@@ -72,7 +72,7 @@ def _shuffle(site: Site, node: fx.Node) -> Match | None:
     return _match(site, [x], node, work)
 
 
-_FINDERS = {
+_FINDERS: dict[Any, Callable[[Site, fx.Node], Match | None]] = {
     aten.mean.dim: _mean,
     aten.cat.default: _concatenation,
     **dict.fromkeys(_VIEWS, _shuffle),

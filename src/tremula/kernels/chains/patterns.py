@@ -15,8 +15,10 @@ from tremula.ops import primitives
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
-_MOST_POINTWISE_WEIGHTS = 1 << 17
+_MOST_POINTWISE_WEIGHTS = 1 << 18
 """With more, a strip of rows and the weights overflow the cache, and a plain product is faster."""
+_MOST_WEIGHTS_PER_ROW = 128
+"""Each thread sums a whole gradient of the weights, which few rows do not pay for."""
 _FEWEST_POINTWISE_PIXELS = 16
 _ACTIVATIONS: dict[Any, Any] = {
     aten.relu.default: lambda a: (Kind.RELU,),
@@ -57,7 +59,7 @@ def _is_map(node: Any) -> bool:
 
 def layer_at(site: Site, node: fx.Node) -> FoundLayer | None:
     if node.target is aten.convolution.default:
-        found = _convolution(node, arguments(node))
+        found = _convolution(site, node, arguments(node))
     elif node.target is aten.max_pool2d_with_indices.default:
         found = _max_pool(node, arguments(node))
     else:
@@ -77,7 +79,7 @@ def _window(result: fx.Node, *settings: Sequence[int]) -> tuple[Axis, ...]:
     return (Axis(), *(Axis(*axis) for axis in axes))[-2:]
 
 
-def _convolution(node: fx.Node, a: dict[str, Any]) -> FoundLayer | None:
+def _convolution(site: Site, node: fx.Node, a: dict[str, Any]) -> FoundLayer | None:
     x, weights = a["input"], Weights(a["weight"], a["bias"])
     outputs, inputs, *taps = shape(a["weight"])
     if a["transposed"]:
@@ -86,8 +88,9 @@ def _convolution(node: fx.Node, a: dict[str, Any]) -> FoundLayer | None:
         window = _window(node, taps, a["stride"], a["padding"], a["dilation"])
         return FoundLayer(x, node, Layer.DEPTHWISE, window, weights)
     plain = {*taps, *a["stride"], a["groups"]} == {1} and not any(a["padding"])
-    suits = outputs * inputs <= _MOST_POINTWISE_WEIGHTS
-    suits &= math.prod(shape(x)[2:]) >= _FEWEST_POINTWISE_PIXELS
+    pixels = math.prod(shape(x)[2:])
+    most = min(_MOST_POINTWISE_WEIGHTS, _MOST_WEIGHTS_PER_ROW * site.lanes * shape(x)[0] * pixels)
+    suits = outputs * inputs <= most and pixels >= _FEWEST_POINTWISE_PIXELS
     return FoundLayer(x, node, Layer.POINTWISE, (), weights) if plain and suits else None
 
 
@@ -171,7 +174,7 @@ def other_operand(node: fx.Node | None, operator: Any, x: fx.Node) -> fx.Node | 
     others = [each for each in node.args if each is not x]
     if len(others) != 1 or len(node.args) != 2 or not _is_map(others[0]):
         return None
-    return others[0] if shape(node) == shape(x) else None  # type: ignore[arg-type, return-value]
+    return others[0] if shape(node) == shape(x) else None  # type: ignore[return-value]
 
 
 def is_per_image(factor: fx.Node, x: fx.Node, channels: Sequence[int]) -> bool:

@@ -86,19 +86,19 @@ class _Draft:
     def match(self) -> Match:
         chain = Chain(tuple(self.links), self.pooled is not None)
         outputs = [self.result, *filter(None, [self.pooled]), *self.statistics]
-        shapes = [node and shape(node) for node in outputs]
+        shapes = [shape(node) if node else None for node in outputs]
 
         def function(*operands: Tensor | None) -> list[Tensor]:
             found = zip(chain(*operands), shapes, strict=True)  # type: ignore[arg-type]
-            return [x.view(len(x), *form) for x, form in found if form is not None]
+            return [x.view((len(x), *form)) for x, form in found if form is not None]
 
         inputs = [self.x, self.gate, self.factor, self.residual]
         return Match(inputs, list(filter(None, outputs)), function, self.saving, self.weights)
 
 
 def _drafts(site: Site) -> Iterator[_Draft]:
-    norms = [found for node in site.graph.nodes if (found := patterns.norm_at(site, node))]
-    layers = [found for node in site.graph.nodes if (found := patterns.layer_at(site, node))]
+    norms = list(filter(None, (patterns.norm_at(site, node) for node in site.graph.nodes)))
+    layers = list(filter(None, (patterns.layer_at(site, node) for node in site.graph.nodes)))
     norm_of = {found.operand: found for found in norms if site.only_user(found.operand)}
     layer_of = {found.operand: found for found in layers if site.only_user(found.operand)}
     taken: set[fx.Node] = set()
@@ -121,7 +121,8 @@ def _drafts(site: Site) -> Iterator[_Draft]:
         taken.update(draft.parts)
         return draft
 
-    for found in sorted([*norms, *layers], key=lambda found: found.result):
+    starts: list[FoundNorm | FoundLayer] = [*norms, *layers]
+    for found in sorted(starts, key=lambda found: found.result):
         if found.result in taken:
             continue
         draft = _Draft(site, found.operand, found.result)
@@ -135,7 +136,7 @@ def _drafts(site: Site) -> Iterator[_Draft]:
         # Alone and without a backward pass, a convolution is better off with packed weights.
         trained = found.result in site.differentiated
         alone = {Layer.MAX_POOL: True, Layer.DEPTHWISE: trained}
-        if norm or alone.get(found.layer, trained and draft.gate):
+        if norm or alone.get(found.layer, trained and draft.gate is not None):
             draft.add(found, norm)
             yield grow(draft)
 

@@ -30,7 +30,7 @@ enum Summing { kTerms, kMoments };
 // Calls body(set, at, channel, count) for each vector, where `at` is its offset. These passes
 // keep to the order of memory, which the processor fetches ahead by itself.
 //
-// The body gives two terms to add up for each set, if there are any, or for moments a vector of `x`.
+// The body gives two terms to add up for each set, if any, or for moments a vector of `x`.
 template <Summing kSumming, class Body>
 OUTLINED void for_vectors(const long rows, const long channels, long period, const float* x,
                           double* result, long sets, const Body body) {
@@ -150,8 +150,9 @@ KERNEL tabulate_backward(long sets, long channels, long groups, long count, cons
           UNROLL for (long i = 0; i < 3; ++i) to[i * channels + c] = from[i * channels + c];
           to[kTilt * channels + c] = tilt, to[kOffset * channels + c] = offset;
           weight_gradient[c] += product[c] * inverse, bias_gradient[c] += total[c];
-          const double centred = totals ? totals[2 * set * channels + c] - 1.0 * count * from[c] : 0;
-          operand_sum[c] += from[kScale * channels + c] * total[c] + tilt * centred + offset * count;
+          operand_sum[c] += from[kScale * channels + c] * total[c] + offset * count;
+          if (!totals) continue;
+          operand_sum[c] += tilt * (totals[2 * set * channels + c] - 1.0 * count * from[c]);
         }
       }
     }
@@ -207,7 +208,8 @@ KERNEL activate_backward(long rows, long channels, const float* gradient, const 
 KERNEL operand_gradient(long rows, long channels, const float* gradient, const float* operand,
                         const float* table, long sets, long kind, double first, double second,
                         float* result) {
-  const Gradient g{gradient, operand, channels, table, period_of(rows, sets), {kind, first, second}};
+  const Activation clamp{kind, first, second};
+  const Gradient g{gradient, operand, channels, table, period_of(rows, sets), clamp};
   const Vec low = splat(g.clamp.first), high = splat(g.clamp.second);
   const Output to(result, rows, channels);
   auto body = [=](long set, long at, long c, long count) LAMBDA {

@@ -227,7 +227,9 @@ void slide_back(const Geometry& g, const Gradient& gradient, const float* extra,
       const long first = divide_down(left - across.reach(), across.stride);
       const Range columns = ring.start(first, across.outputs);
       auto source = [&](long o) { return line_of(run, o, columns, down.outputs, across.outputs); };
-      auto target = [&](long i) { return line_of(run, i, run.columns, down.inputs, across.inputs); };
+      auto target = [&](long i) {
+        return line_of(run, i, run.columns, down.inputs, across.inputs);
+      };
       for (long c = 0; c < cuts.tile_channels && width < cuts.tile_width; c += kLanes) {
         std::memset(values.at(width, c), 0, 4 * kLanes * (wide - width));
       }
