@@ -64,7 +64,7 @@ def _bind_pass(node: fx.Node, overwritten: Mapping[fx.Node, fx.Node]) -> None:
         for position, result in results(node).items()
         if result in overwritten
     }
-    run = Pass.of(text).bind(reused)
+    run = Pass.of(str(text)).bind(reused)
 
     def recorded(*operands: Tensor) -> list[Tensor]:
         with torch.profiler.record_function(fused_pass.name()):

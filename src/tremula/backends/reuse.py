@@ -47,10 +47,10 @@ def reuse_memory(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             taken.update(chain.values())
             graph.erase_node(write)
     for result, operands in options.items():
-        free = (x for x in operands if x not in taken and base_of(x).op != "placeholder")
-        if result not in chosen and (operand := next(free, None)) is not None:
-            chosen[result] = operand
-            taken.add(operand)
+        free = [x for x in operands if x not in taken and base_of(x).op != "placeholder"]
+        if free and result not in chosen:
+            chosen[result] = free[0]
+            taken.add(free[0])
     return chosen
 
 
@@ -78,7 +78,7 @@ def _fitting(node: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
     if node.target is fused_pass:
         inputs, text = node.args
         outputs = results(node)
-        for output, position in Pass.of(text).reusable:
+        for output, position in Pass.of(str(text)).reusable:
             if output in outputs:
                 yield outputs[output], inputs[position]  # type: ignore[index, misc]
     elif in_place_variant(node.target) and isinstance(first := node.args[0], fx.Node):
@@ -90,7 +90,7 @@ def _fitting(node: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
 def _is_unshared(node: fx.Node, operand: fx.Node) -> bool:
     """Whether a call meets the memory of ``operand`` in only one order."""
     operands: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), operands.append)  # type: ignore[arg-type]
+    fx.map_arg((node.args, node.kwargs), operands.append)
     sharing = [x for x in operands if base_of(x) is base_of(operand)]
     if torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
         return set(sharing) == {operand}

@@ -19,10 +19,10 @@ class Uniform(NamedTuple):
 
     key: fx.Node
     shape: tuple[int, ...]
-    index: fx.Node
+    counter: fx.Node
     """Numbers the elements of one lane."""
     step: fx.Node
-    """What ``uniform`` multiplies the index by, which follows from the key."""
+    """What ``uniform`` multiplies the counter by, which follows from the key."""
 
 
 def _operands(node: Any, operator: Any) -> tuple[Any, Any]:

@@ -110,12 +110,12 @@ class Grouping:
         self.storage = storage = Storage(graph)
         steps = {node: step_of(storage, node) for node in graph.nodes if storage.owns(node)}
         returned = set(graph.outputs.values())
-        for step in list(filter(None, steps.values())):
-            if returned.isdisjoint(step.inner):
-                for node in step.inner:
+        for composite in list(filter(None, steps.values())):
+            if returned.isdisjoint(composite.inner):
+                for node in composite.inner:
                     del steps[node]
             else:
-                steps[step.node] = None
+                steps[composite.node] = None
         operands = {
             node: [read.owner for read in step.reads if read.owner]
             if step

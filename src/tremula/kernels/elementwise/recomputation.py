@@ -82,7 +82,7 @@ class _Planner:
     def _maker(self, node: fx.Node) -> Step | None:
         if node.op == "placeholder":
             return None
-        step = self.step(node.args[0] if node.target is operator.getitem else node)
+        step = self.step(node.all_input_nodes[0] if node.target is operator.getitem else node)
         return step if step and step.size == value(node).numel() else None
 
     def _recipe(self, node: fx.Node, start: int, depth: int) -> _Recipe | None:

@@ -38,7 +38,7 @@ def _joined(node: fx.Node) -> tuple[list[Any], list[Any]]:
         if _is_private(each, aten.slice_backward.default) and value(each).shape == shape:  # type: ignore[arg-type]
             part, _, axis, start, end, step = each.args  # type: ignore[union-attr]
             if axis in (-1, len(shape) - 1):
-                parts[range(shape[-1])[start:end:step]] = part  # type: ignore[misc]
+                parts[range(shape[-1])[start:end:step]] = part  # type: ignore[index]
     halves = range(shape[-1] // 2), range(shape[-1] // 2, shape[-1])
     return ([parts[x] for x in halves], [*padded]) if parts.keys() == {*halves} else ([], [])
 

@@ -157,7 +157,10 @@ def _uniform(storage: Storage, node: fx.Node) -> Step | None:
     if not (drawn := as_uniform(node)):
         return None
     loop = _Loop(storage, *dense_form(value(node))[:2])
-    reads = [loop.read(drawn.index)._replace(owner=None), *map(loop.read, (drawn.step, drawn.key))]
+    reads = [
+        loop.read(drawn.counter)._replace(owner=None),
+        *map(loop.read, (drawn.step, drawn.key)),
+    ]
     result = Term("uniform", *map(_read, range(3)))
     return Step(
         node, loop.size, reads, [loop.write(node, result)], None, _HASH_PASSES * 4 * loop.size

@@ -68,11 +68,12 @@ class Storage:
         self.views: dict[fx.Node, tuple[fx.Node, Form]] = {}
         """The views that it looks through. Any other counts as an owner."""
         for node in graph.nodes:
-            call, part = node.args if node.target is operator.getitem else (node, None)
-            op, args = call.target, call.args  # type: ignore[union-attr]
+            source: Any = node.args if node.target is operator.getitem else (node, None)
+            call, part = source
+            op, args = call.target, call.args
             if op in _UNCHANGED:
                 self.views[node] = self[args[0]]
-            elif op in (_VIEWS if part is None else _SPLITS) and not call.kwargs:  # type: ignore[union-attr]
+            elif op in (_VIEWS if part is None else _SPLITS) and not call.kwargs:
                 owner, form = self[args[0]]
                 rest = tuple(tuple(x) if isinstance(x, list) else x for x in args[1:])
                 if view := _view(form, op, rest, part):

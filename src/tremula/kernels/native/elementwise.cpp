@@ -127,7 +127,9 @@ class Machine {
         }
         break;
       case Code::row_largest:
-        for (long row = 0; row < tile.rows; ++row) own[row] = largest_in_row(source(0), row, columns);
+        for (long row = 0; row < tile.rows; ++row) {
+          own[row] = largest_in_row(source(0), row, columns);
+        }
         break;
       case Code::accumulate:
         return accumulate<false>(*operand, tile, source(0), source(0), totals(instruction));
@@ -159,7 +161,7 @@ class Machine {
 };
 
 // Lists where `tile` starts in each tensor that holds it in one piece.
-long starts_in_memory(const Program& program, const Operand* operands, Tile tile, const float** to) {
+long list_starts(const Program& program, const Operand* operands, Tile tile, const float** to) {
   long count = 0;
   for (const Operand* x = operands; x < operands + program.operands; ++x) {
     if (x->type != Type::float32 || x->stride != 1 || !x->adjoining) continue;
@@ -220,7 +222,7 @@ KERNEL run_pass(const void* words, const void* addresses) {
     for (long number = range.begin; number < range.end; ++number) {
       const Tile tile = next;
       next = tiling.after(tile);
-      const long fetches = number + 1 < range.end ? starts_in_memory(program, shared, next, ahead) : 0;
+      const long fetches = number + 1 < range.end ? list_starts(program, shared, next, ahead) : 0;
       machine.run(code + program.scalars, code + program.length, tile, ahead, fetches);
     }
   });

@@ -75,7 +75,7 @@ INLINE void map_row(float* to, long count, const float** ahead, Function functio
     const Vec first = function(x[0]...), second = function(x[1]...);
     store(to + i, first), store(to + i + kLanes, second);
     UNROLL for (int k = 0; k < kFetches; ++k) {
-      UNROLL for (int line = 0; line < 2 * kLanes; line += 16) __builtin_prefetch(ahead[k] + i + line);
+      UNROLL for (int at = 0; at < 2 * kLanes; at += 16) __builtin_prefetch(ahead[k] + i + at);
     }
   }
   if (i < count) store(to + i, function(x[0]...));

@@ -48,7 +48,9 @@ struct Program {
   const Access& access(long i) const {
     return *reinterpret_cast<const Access*>(sizes() + rank + i * (sizeof(Access) / 8 + rank));
   }
-  const Instruction* code() const { return reinterpret_cast<const Instruction*>(&access(operands)); }
+  const Instruction* code() const {
+    return reinterpret_cast<const Instruction*>(&access(operands));
+  }
 };
 
 // Where a register's values are. A `step` of 0 repeats a vector along its row, and 1 does not.

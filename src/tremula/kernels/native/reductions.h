@@ -31,7 +31,8 @@ INLINE float sum_row(Value x, Value y, long row, long count) {
 
 // May pass over NaN.
 INLINE float largest_in_row(Value x, long row, long count) {
-  return reduce_row<false>(x, x, row, count, -kInfinity, [](Vec a, Vec b) { return at_least(a, b); });
+  auto larger = [](Vec a, Vec b) { return at_least(a, b); };
+  return reduce_row<false>(x, x, row, count, -kInfinity, larger);
 }
 
 INLINE void add_to_doubles(double* to, Vec x) {
