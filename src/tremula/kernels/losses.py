@@ -201,8 +201,9 @@ def _output_layer(site: Site, node: fx.Node) -> Match | None:
     if layer.target not in (aten.mm.default, aten.addmm.default) or layer.kwargs:
         return None
     *addend, x, weight = cast(list[fx.Node], layer.args)
-    bias, *others = [*biases, *addend] or [None]
-    if scores.axis != 1 or others or not site.only_user(layer) or not value(x).numel():
+    biases += addend
+    bias = biases[0] if biases else None
+    if scores.axis != 1 or len(biases) > 1 or not site.only_user(layer) or not value(x).numel():
         return None
     if bias is not None and not _is_bias(bias, scores):
         return None
