@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -125,6 +126,19 @@ class Penalised(Sequences):
 def test_a_model_may_take_gradients_itself(cell):
     model = Penalised(LAYERS[cell](4, 5, batch_first=True))
     check_training(model, [torch.randn(4, 3, 4)], ["recurrence"], 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_other_types_with_float_checks_survive_saving(dtype, tmp_path):
+    layer, x = nn.LSTM(4, 9).to(dtype), torch.randn(3, 2, 4, dtype=dtype)
+    options = poptorch.Options()
+    options.Precision.enableFloatingPointExceptions(True)
+    poptorch.inferenceModel(layer, options).compileAndExport(str(tmp_path / "saved"), x)
+    loaded = poptorch.load(str(tmp_path / "saved"))
+    exact = copy.deepcopy(layer).double()(x.double())[0]
+    assert_within(loaded(x)[0], exact, 4 * torch.finfo(dtype).eps)
+    assert ("recurrence" in loaded.summary().kernels) == (dtype == torch.float16)
+    loaded.destroy()
 
 
 def test_the_graph_does_not_grow_with_the_sequence():

@@ -15,6 +15,8 @@ from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float3
 aten = torch.ops.aten
 LIBRARY = Library("embeddings.cpp")
 _MEAN, _MAX = 1, 2
+_LOOKUP = 50e-9
+"""What PyTorch spends on the gradient of each lookup, beyond what we do."""
 _LOOKUPS = "Tensor indices, Tensor source, Tensor origins, Tensor? scales"
 
 
@@ -229,11 +231,12 @@ def _gradients(site: Site) -> Iterator[Match]:
         own, (height, width) = [terms[x] for x in sparse], value(total).shape
         operands = [x for term in own for x in term.operands]
         count = sum(value(term.operands[0]).numel() for term in own)  # type: ignore[arg-type]
+        moved = 4 * width * (2 * len(own) * height - min(count, height))
         yield Match(
             [*operands, *(x for x in addends if x not in sparse)],
             [total],
             functools.partial(_total, own, height),
-            4 * width * (2 * len(own) * height - min(count, height)) * BYTE - 4 * CALL,
+            moved * BYTE + count * _LOOKUP - 4 * CALL,
         )
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import ancestors, call, descendants, value
-from tremula.kernels.embeddings import LIBRARY, add_rows, spread_rows
-from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32
+from tremula.graph import ancestors, call, descendants, new_bytes, value
+from tremula.kernels.embeddings import LIBRARY, add_rows, spread_rows, sum_bags, summed_rows
+from tremula.kernels.library import kernel_operator
+from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
 
 aten = torch.ops.aten
 _SAME = (aten.detach, aten.alias, aten.clone)
@@ -86,7 +87,9 @@ class _Region:
         zero = sums.new_zeros(1, 1)
 
         def gathered(x: Tensor) -> Tensor:
-            return x.index_select(0, rows) if x.dim() == 2 and len(x) == self.shape[0] else x
+            if x.dim() < 2 or len(x) == 1:
+                return x
+            return sum_bags(x, rows[:, None], 1.0) if x.dtype == torch.float32 else x[rows]
 
         def elsewhere(node: fx.Node, args: Any, kwargs: Any) -> Tensor:
             same = _simplified(node, args, zero)
@@ -196,4 +199,34 @@ def _find(site: Site) -> Iterator[Match]:
             yield from _matches(site, node)
 
 
-ROWS = [Row("row update", Stage.FUSION, _find, 1e-5, [LIBRARY])]
+@kernel_operator("(Tensor rows, Tensor values, int height) -> (Tensor, Tensor)")
+def placed_rows(rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
+    """Where each row of a table is among ``rows``, or -1.
+
+    The values pass through, or Inductor would compute them again for every row of the table.
+    """
+    places = rows.new_full((height,), -1, dtype=torch.int32)
+    places[rows] = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+    return places, values.clone(memory_format=torch.contiguous_format)
+
+
+def _overlaid(dense: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    places, values = placed_rows(rows, values, len(dense))
+    return torch.where(places[:, None] < 0, dense, values[places.clamp(min=0)])
+
+
+@at(aten.index_put.default)
+def _overlays(site: Site, node: fx.Node) -> Match | None:
+    """Inductor would copy a dense pass's result to its slot, after writing the rows into it."""
+    dense, (rows, *_), values = list(arguments(node).values())[:3]
+    if rows is None or [x.target for x in rows.all_input_nodes] != [summed_rows]:
+        return None
+    if node not in site.outputs or not _is_element_wise(dense, value(node).shape):
+        return None
+    return Match([dense, rows, values], [node], _overlaid, 2 * new_bytes(node) * BYTE - 4 * CALL)
+
+
+ROWS = [
+    Row("row update", Stage.FUSION, _find, 1e-5, [LIBRARY]),
+    Row("row overlay", Stage.COMPILED, _overlays, 0.0),
+]

@@ -13,7 +13,8 @@ struct Table {
   long row_step, width;
 
   const float* row(long i) const { return data + i * row_step; }
-  void prefetch(long i) const {
+  // Inlined early, or the compiler drops it as a call without effects.
+  __attribute__((always_inline)) void prefetch(long i) const {
     for (long at = 0; at < least(width, 128); at += 16) __builtin_prefetch(row(i) + at);
   }
 };
