@@ -136,9 +136,22 @@ def test_other_types_with_float_checks_survive_saving(dtype, tmp_path):
     poptorch.inferenceModel(layer, options).compileAndExport(str(tmp_path / "saved"), x)
     loaded = poptorch.load(str(tmp_path / "saved"))
     exact = copy.deepcopy(layer).double()(x.double())[0]
-    assert_within(loaded(x)[0], exact, 4 * torch.finfo(dtype).eps)
-    assert ("recurrence" in loaded.summary().kernels) == (dtype == torch.float16)
+    assert_within(loaded(x)[0], exact, 2e-3 if dtype == torch.float16 else 1e-6)
+    assert "recurrence" in loaded.summary().kernels  # Both are computed in float32.
     loaded.destroy()
+
+
+class Widened(Sequences):
+    def forward(self, x):
+        weights = [weight.double() for weight in self.layer.parameters()]
+        first = torch.zeros(1, len(x), 5, dtype=torch.float64)
+        y, _ = torch.gru(x.double(), first, weights, True, 1, 0.0, True, False, True)
+        return poptorch.identity_loss(y.sin().mean(), "none")
+
+
+def test_float64_is_unrolled():
+    summary = check_training(Widened(nn.GRU(4, 5)), [torch.randn(2, 3, 4)], [])
+    assert "recurrence" not in summary.kernels
 
 
 def test_the_graph_does_not_grow_with_the_sequence():
@@ -146,6 +159,7 @@ def test_the_graph_does_not_grow_with_the_sequence():
     for steps in (3, 300):
         x, compiled = torch.randn(steps, 2, 4), poptorch.inferenceModel(layer)
         torch.testing.assert_close(compiled(x), layer(x))
-        sizes.append(len(compiled._executable.transformed.routines[0].graph.nodes))
+        assert "recurrence" in compiled.summary().kernels
+        sizes.append(len(compiled._executable.program.graph.nodes))
         compiled.destroy()
     assert sizes[0] == sizes[1]

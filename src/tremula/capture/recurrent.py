@@ -30,7 +30,7 @@ def _lengths(tensor: Tensor) -> list[int]:
 def _layers(function: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     x, args = promote((x, args))
     if isinstance(args[2], bool):
-        *args, batch_first = args  # type: ignore[assignment]
+        *args, batch_first = args
         x, *finals = _stack(_CELLS[function], x.transpose(0, 1) if batch_first else x, None, *args)
         return x.transpose(0, 1) if batch_first else x, *finals
     return _stack(_CELLS[function], x, _lengths(args[0]), *args[1:])

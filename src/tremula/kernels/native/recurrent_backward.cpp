@@ -29,7 +29,9 @@ struct Backward {
     const long depth = layer.gates() * layer.units, deep = piece(depth, 512, 16);
     const long pieces = divide_up(depth, deep), across = divide_up(units.size(), kColumns);
     Prefetcher ahead;
-    for (long row = rows.begin; row < rows.end && step; ++row) prefetch(ahead, row, units, step - 1);
+    for (long row = rows.begin; row < rows.end && step; ++row) {
+      prefetch(ahead, row, units, step - 1);
+    }
     ahead.spread_over(pieces * across * divide_up(rows.size(), kRows));
     for (long p = 0; p < pieces; ++p) {
       const long k = in_turn(p, pieces, step) * deep;

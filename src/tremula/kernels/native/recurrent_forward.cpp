@@ -10,7 +10,8 @@ struct Forward {
   Rows saved;  // The products, and then what the backward pass needs, each padded.
 
   void products(Range rows, Range units, long step) const {
-    const long size = layer.units, gates = layer.gates(), across = divide_up(units.size(), kColumns);
+    const long size = layer.units, gates = layer.gates();
+    const long across = divide_up(units.size(), kColumns);
     Prefetcher ahead;
     for (long row = rows.begin; row < rows.end; ++row) {
       const long at = layer.at(step, row) * size;
@@ -80,7 +81,8 @@ struct Forward {
         keep(2, u, quick_tanh(input(2, u, n) + product(2, u, n)));
       });
       each_vector([&](long u, long n) __attribute__((always_inline)) {
-        const Vec before = load(cells + u, n), after = gate(1, u) * before + gate(0, u) * gate(2, u);
+        const Vec before = load(cells + u, n);
+        const Vec after = gate(1, u) * before + gate(0, u) * gate(2, u);
         keep(4, u, before), store(cells + u, after, n);
       });
       each_vector([&](long u, long n) __attribute__((always_inline)) {
