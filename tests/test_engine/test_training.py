@@ -51,3 +51,10 @@ def test_frequencies_of_indices_are_counted_in_each_micro_batch():
     model = Classifier(nn.Embedding(3, 4, scale_grad_by_freq=True))
     model.data = lambda count: (torch.randint(3, (count,)), torch.randint(4, (count,)))
     assert Run().check(model, Run().options()).fusion_width == 4
+
+
+@pytest.mark.parametrize("height", [1, 3])
+def test_the_instance_norm_of_one_image(height):
+    layers = (nn.Conv2d(2, 4, 1), nn.InstanceNorm2d(4), nn.Flatten(), nn.Linear(20 * height, 4))
+    run = Run(accumulation=1, micro_batch=1)
+    run.check(Classifier(*layers, shape=(2, height, 5)), run.options())

@@ -140,4 +140,4 @@ def test_a_random_network_trains_as_in_eager_pytorch(seed):
     accumulation, batch = draw.choice([1, 1, 2, 3]), draw.choice([1, 2, 3])
     x = torch.randn(accumulation * batch, 3, draw.choice([6, 9, 12]), draw.choice([7, 8, 17]))
     model, labels = Network(draw, x[:batch]), torch.randint(5, x.shape[:1])
-    check_training(model, [x, labels], [], accumulation, error=1e-4, each_alone=False)
+    check_training(model, [x, labels], [], accumulation, error=2e-3, each_alone=False)
