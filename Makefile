@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-kernels sanitize lint install
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -9,6 +9,18 @@ demo: install
 # One thread for each worker: OpenMP's threads spin, so sharing a core slows them badly.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+# The vector width that `make test` leaves out. Without AVX-512, pairs of AVX2 vectors stand in.
+OTHER_WIDTH = $(if $(shell grep -s -m1 avx512f /proc/cpuinfo),ATEN_CPU_CAPABILITY=avx2,CXX="g++ -DTREMULA_LANES=16")
+KERNEL_TESTS = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/test_kernels -k "not inductor"
+
+test-kernels: install
+	$(OTHER_WIDTH) $(KERNEL_TESTS)
+
+sanitize: install
+	CXX="g++ -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(KERNEL_TESTS) --deselect tests/test_kernels/test_arena.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.test_distributed.support import POPRUN, run
+from tremula.kernels.registry import ROWS
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/scaling"
@@ -57,6 +58,17 @@ def test_the_guide_quotes_every_example():
         assert snippet in (EXAMPLES / f"{name}.py").read_text()
         quoted.add(name)
     assert quoted == {*ALONE, *LAUNCHED} == {f.stem for f in EXAMPLES.glob("*.py")} - {"common"}
+
+
+def test_the_page_of_kernels_lists_every_row_with_its_bound(capsys):
+    page = (ROOT / "docs/kernels.md").read_text()
+    listed = {}
+    for names, bound in re.findall(r"^\| (`.+?`) \|.*\| (\de-\d) \|$", page, re.M):
+        listed |= dict.fromkeys(re.findall(r"`(.+?)`", names), float(bound))
+    assert listed == {row.name: row.error for row in ROWS}
+    (code,) = python_blocks(page)
+    exec(code, {})
+    assert capsys.readouterr().out.strip() == code.rpartition("# ")[2].strip()
 
 
 @pytest.mark.parametrize(
