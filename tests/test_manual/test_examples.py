@@ -63,7 +63,7 @@ def test_the_guide_quotes_every_example():
 def test_the_page_of_kernels_lists_every_row_with_its_bound(capsys):
     page = (ROOT / "docs/kernels.md").read_text()
     listed = {}
-    for names, bound in re.findall(r"^\| (`.+?`) \|.*\| (\de-\d) \|$", page, re.M):
+    for names, bound in re.findall(r"^\| (`.+?`) \|.*\| ([\de-]+) \|$", page, re.M):
         listed |= dict.fromkeys(re.findall(r"`(.+?)`", names), float(bound))
     assert listed == {row.name: row.error for row in ROWS}
     (code,) = python_blocks(page)

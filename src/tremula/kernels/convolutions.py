@@ -212,10 +212,12 @@ def _match(choose: Callable[[_Geometry], _Method | None], site: Site, node: fx.N
     tensors = [value(each) for each in (x, weight, dy)]
     if tensors[0].dim() != 4 or not are_float32(x, weight) or not all(map(Tensor.numel, tensors)):
         return None
-    settings = (list(a[name]) * (3 - len(a[name])) for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = (
+        list(a[name]) * (3 - len(a[name])) for name in ("stride", "padding", "dilation")
+    )
     # A transposed convolution is the input's gradient of a plain one.
     plain_input = value(dy if transposed else x).shape
-    g = _Geometry(plain_input, value(weight).shape, *settings, a["groups"])  # type: ignore[call-arg]
+    g = _Geometry(plain_input, value(weight).shape, stride, padding, dilation, a["groups"])
     if g.output != list(value(x if transposed else dy).shape) or (method := choose(g)) is None:
         return None
     forward, back = method.forward, method.input_gradient

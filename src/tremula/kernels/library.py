@@ -25,7 +25,7 @@ _FLAGS = (
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
 INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX512, "-mprefer-vector-width=512"), "NEON": ()}
-_NUMBERS = {"long": ctypes.c_int64, "double": ctypes.c_double}
+_NUMBERS: dict[str, Any] = {"long": ctypes.c_int64, "double": ctypes.c_double}
 _ELEMENTS = {"float": torch.float32, "double": torch.float64, "long": torch.int64}
 
 _operators = torch.library.Library("tremula_kernels", "DEF")

@@ -92,7 +92,7 @@ def _products(site: Site, node: fx.Node) -> Match | None:
     saving = _saving(node, 0.2 - 6 / max(rows, 1) - 2 / max(depth, 1))
     if not addend and (result := transposed_result(site, node)):
         return Match(operands, [result], lambda a, b: product(b.t(), a.t(), None), saving)
-    return Match([left, right, *(addend or [None])], [node], product, saving)
+    return Match([left, right, next(iter(addend), None)], [node], product, saving)
 
 
 @at(aten.mm.default, aten.addmm.default)
@@ -107,7 +107,7 @@ def _packed_products(site: Site, node: fx.Node) -> Match | None:
     def multiply(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
         return packed_product(left, pack(right), columns, addend)
 
-    return Match([left, right, *(addend or [None])], [node], multiply, _saving(node, 0.25))
+    return Match([left, right, next(iter(addend), None)], [node], multiply, _saving(node, 0.25))
 
 
 ROWS = [

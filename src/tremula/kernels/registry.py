@@ -11,12 +11,14 @@ from tremula.kernels import (
     recurrent,
     row_updates,
     small_maps,
+    widening,
 )
 from tremula.kernels.chains import rows as chains
 from tremula.kernels.elementwise import fusion
 from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
+    *widening.ROWS,
     *products.ROWS,
     *product_forms.ROWS,
     *convolutions.ROWS,

@@ -141,7 +141,7 @@ def recurrence(
     size = units if projection is None else len(projection)
     wanted: list[tuple[int, ...]] = [(batch, size), (batch, units)][: 1 + (cell == "lstm")]
     wanted.append((GATES[cell] * units, size))
-    found = [tuple(x.shape) for x in (*state, weight)]
+    found: list[tuple[int, ...]] = [tuple(x.shape) for x in (*state, weight)]
     for x, shape in ((bias, (width,)), (projection, (size, units)), (lengths, (batch,))):
         if x is not None:
             wanted.append(shape)

@@ -39,9 +39,10 @@ class Routine:
     def of(cls, name: str, graph: Graph, chooser: Chooser, layout: Layout) -> "Routine":
         """With its kernels chosen and, on a CPU, the work on unchanging weights taken out."""
         unchanging = layout.unchanging()
-        graph = chooser.rewrite(graph, Stage.ROUTINE, Stage.FUSION, unchanging=unchanging)
+        stages = (Stage.TYPES, Stage.ROUTINE, Stage.FUSION)
+        graph = chooser.rewrite(graph, *stages, unchanging=unchanging)
         early, graph = hoist(graph, unchanging) if chooser.device.type == "cpu" else (None, graph)
-        prelude = early and cls._of(f"{name}, once", early, chooser, layout)
+        prelude = cls._of(f"{name}, once", early, chooser, layout) if early else None
         return replace(cls._of(name, graph, chooser, layout), prelude=prelude)
 
     @classmethod
