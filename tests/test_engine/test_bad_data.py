@@ -207,3 +207,17 @@ def test_an_interrupt_does_not_keep_updates_made_from_a_bad_index(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         trainer(indices)
     assert_same(model, before)
+
+
+def test_an_index_computed_from_positions_alone_needs_no_copy_of_the_state():
+    """As T5's buckets of relative positions are."""
+
+    def function(weight, x, last):
+        buckets = torch.arange(1.0, last).log().long()
+        return poptorch.identity_loss(weight[buckets] * x, "sum")
+
+    trainer = poptorch.trainingModel(Wrapped(lambda weight, x: function(weight, x, 50)))
+    trainer(torch.ones(4))
+    assert not trainer._executable._machine._late_checks
+    with pytest.raises(poptorch.Error, match="Index 4 is out of range"):
+        poptorch.trainingModel(Wrapped(lambda weight, x: function(weight, x, 60)))(torch.ones(4))

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import retrace
 from tremula.capture.ctc import CTC_LOSS
-from tremula.graph import Graph, Key, ancestors, call, is_view, tensors_in, value
+from tremula.graph import Graph, Key, ancestors, call, descendants, is_view, tensors_in, value
 from tremula.program import RANDOM, Program, note
 from tremula.transforms.indexing import lone_mask, masked_rows
 
@@ -263,19 +263,21 @@ def add_checks(program: Program, floats: bool) -> tuple[Program, tuple[Check, ..
 def hoist_checks(program: Program) -> tuple[Program, Graph]:
     """Split off the checks that can run on a whole call's data before anything changes.
 
-    Those are the checks of labels and token ids. Any that remain make the runtime keep a
-    copy of the state during each call, to go back to.
+    Those are the checks of labels, token ids and positions. Any that remain make the runtime
+    keep a copy of the state during each call, to go back to.
     """
     graph = program.graph
     changing = {RANDOM, *graph.outputs, *(Key("state", name) for name in program.trainable)}
     unknown = {node for key, node in graph.inputs.items() if key in changing}
+    from_data = descendants(node for key, node in graph.inputs.items() if key.kind == "input")
 
     def is_cheap(node: fx.Node) -> bool:
         if node.op == "placeholder":
             return node not in unknown
         if getattr(node.target, "namespace", "aten") != "aten":
             return False
-        return is_view(node) or not any(t.is_floating_point() for t in tensors_in(value(node)))
+        floats = any(t.is_floating_point() for t in tensors_in(value(node)))
+        return is_view(node) or not (floats and node in from_data)
 
     early = {
         key: node

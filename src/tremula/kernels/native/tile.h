@@ -29,7 +29,17 @@ struct Tile {
   }
 };
 
-template <int R, int V>
+INLINE void add_product(Vec& sum, Vec left, Vec right) {
+#if defined(__FMA__) && TREMULA_LANES == 8
+  // With one register to spare, GCC would move the sums about, and spill some.
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#else
+  sum += left * right;
+#endif
+}
+
+// A `Step` is the left operand's, for packed panels. Known, it saves a tenth of the instructions.
+template <int R, int V, int Step = 0>
 __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
   Vec sums[R][V] = {};
   UNROLL for (int r = 0; r < R; ++r) {
@@ -38,20 +48,25 @@ __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
     }
   }
   const float* right = t.right;
-  const long left_step = t.left_step, right_step = t.right_step;
+  const long left_step = Step ? Step : t.left_step, right_step = Step ? kColumns : t.right_step;
   for (long segment = 0; segment < t.segments; ++segment) {
     const float* rows[R];
     UNROLL for (int r = 0; r < R; ++r) rows[r] = t.left[segment * kRows + r];
-#pragma GCC unroll 2
-    for (long k = t.depth, at = 0; k > 0; --k, at += left_step, right += right_step) {
-      asm("" : "+r"(at));  // One index for all rows, not a pointer to advance for each.
-      Vec factors[V];
-      UNROLL for (int v = 0; v < V; ++v) factors[v] = load(right + v * kLanes);
-      UNROLL for (int r = 0; r < R; ++r) {
-        Vec left = splat(rows[r][at]);
-        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += left * factors[v];
+    long k = t.depth, at = 0;
+    auto add_terms = [&](int count) __attribute__((always_inline)) {
+      asm("" : "+r"(at), "+r"(right));  // One index for all rows, not a pointer to advance for each.
+      UNROLL for (int i = 0; i < count; ++i) {
+        Vec factors[V];
+        UNROLL for (int v = 0; v < V; ++v) factors[v] = load(right + i * right_step + v * kLanes);
+        UNROLL for (int r = 0; r < R; ++r) {
+          Vec left = splat(rows[r][at + i * left_step]);
+          UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], left, factors[v]);
+        }
       }
-    }
+      k -= count, at += count * left_step, right += count * right_step;
+    };
+    while (Step && k >= 4) add_terms(4);
+    while (k > 0) add_terms(1);
   }
   if (columns == V * kLanes) {
     if (t.addend) {
@@ -94,6 +109,10 @@ INLINE void multiply(const Tile& t, long rows, long columns) {
       }
       return;
     }
+  }
+  if constexpr (R == kRows && V == kVectors) {
+    if (t.right_step == kColumns && t.left_step == 1) return multiply_tile<R, V, 1>(t, columns);
+    if (t.right_step == kColumns && t.left_step == R) return multiply_tile<R, V, R>(t, columns);
   }
   multiply_tile<R, V>(t, columns);
 }
