@@ -86,3 +86,15 @@ def test_matches_that_need_each_other_are_not_both_taken(monkeypatch):
     results = chooser.rewrite(graph, Stage.ROUTINE).run(lambda key: x)
     assert chooser.chosen == {"pair": 1}
     torch.testing.assert_close([*results.values()], [x.cos().exp(), x.sin().tanh()])
+
+
+def test_a_row_that_fails_is_passed_over_with_a_warning(monkeypatch):
+    monkeypatch.setattr(choice, "ROWS", [Row("broken", Stage.FORWARD, lambda site: 1 / 0, 0.0)])
+    with pytest.warns(UserWarning, match="row 'broken' failed.*ZeroDivisionError"):
+        check_training(mlp(), mlp().data(4), [])
+
+
+@pytest.mark.parametrize("before", [nn.Identity(), nn.LayerNorm(5)])
+def test_a_pattern_may_run_into_an_input_or_one_of_several_results(before):
+    model, x = nn.Sequential(before, nn.Softmax(-1)), torch.randn(2, 3, 5)
+    torch.testing.assert_close(poptorch.inferenceModel(model)(x), model(x))

@@ -78,9 +78,15 @@ class Chooser:
 
 
 def _worthwhile(row: Row, site: Site) -> list[Match]:
+    try:
+        found = list(row.find(site))
+    except Exception as error:  # A row only gains speed, so its fault must not stop a program.
+        cause = f"The kernel row {row.name!r} failed on this model ({error!r})."
+        warn_once(cause, "PyTorch's own operators run in its place. Please report this.")
+        return []
     matches = [
         match
-        for match in row.find(site)
+        for match in found
         if match.saving > _LEAST_SAVING and not any(x in site.varying for x in match.shared)
     ]
     total = sum(match.saving for match in matches)

@@ -1,6 +1,7 @@
 """What a row of the registry is: a pattern, a condition, a cost and an implementation."""
 
 import enum
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -115,7 +116,9 @@ def at(*operators: Any) -> Callable[[Callable[[Site, fx.Node], Match | None]], F
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """A call's arguments by name, with defaults."""
+    """A call's arguments by name, with defaults. An input, or one of several results, has none."""
+    if node.op == "placeholder" or node.target is operator.getitem:
+        return {}
     return bind_arguments(node.target, node.args, dict(node.kwargs))
 
 
