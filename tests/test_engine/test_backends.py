@@ -126,3 +126,12 @@ def test_an_interrupted_compilation_is_tried_again(cache, monkeypatch):
             wrapper(x)
     assert torch.equal(wrapper(x), x.relu())
     assert wrapper.summary().backend == "inductor"
+
+
+def test_a_model_whose_time_is_in_kernels_stays_direct():
+    options, model = poptorch.Options(), nn.Sequential(nn.Linear(256, 1024), nn.Linear(1024, 256))
+    options.Tremula.backend("auto")
+    wrapper, x = poptorch.inferenceModel(model, options), torch.randn(512, 256)
+    wrapper.compile(x)
+    assert wrapper.summary().backend == "direct"
+    torch.testing.assert_close(wrapper(x), model(x))

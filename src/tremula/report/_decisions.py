@@ -100,4 +100,6 @@ def _operators(plan: Plan, summary: Summary) -> Row:
         return "no", "Compiling failed, and a warning said why. See also: tremula doctor."
     if plan.tuning.backend == "inductor":
         return "not yet", "The first call compiles the step."
+    if not summary.compiling_gains:
+        return "no", "Compiling would gain little: nearly all of the time is in kernels."
     return "not yet", "The step is compiled once enough work has run to repay that, or on request."

@@ -84,7 +84,7 @@ class Executable:
         self._attached = False
 
     def compile(self) -> None:
-        """Compile now, unless the back end is ``direct``."""
+        """Compile now, unless the back end is ``direct``, or is ``auto`` and would gain little."""
         self._machine.kernels.compile()
         if self.observer is not None:
             self.observer.compiled(self)

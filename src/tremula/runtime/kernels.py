@@ -24,6 +24,8 @@ _MEMORY_PER_BYTE = 1 / 4e9  # Of a result, whose operands must be read too.
 _COMPILE_ROUTINE = 8.0
 _COMPILE_POINTWISE = 0.01
 _COMPILE_OTHER = 0.12
+_LEAST_GAIN = 0.15
+"""Of a step. Below it, the direct back end's order and reuse of memory are worth as much."""
 
 _UNCOMPILED = "Tremula runs the model uncompiled, which is slower."
 
@@ -38,6 +40,12 @@ def _saving(routine: Routine) -> float:
     nodes = routine.for_direct.graph.nodes
     fusable = filter(_is_pointwise, nodes)
     return len(nodes) * _DISPATCH + sum(map(new_bytes, fusable)) * _MEMORY_PER_BYTE
+
+
+def _remainder(routine: Routine) -> float:
+    """The least that a compiled run on a CPU still takes: the other operators' passes."""
+    others = (node for node in routine.for_direct.graph.nodes if not _is_pointwise(node))
+    return sum(map(new_bytes, others)) * _MEMORY_PER_BYTE if routine.device.type == "cpu" else 0
 
 
 def _compile_cost(routine: Routine) -> float:
@@ -60,11 +68,15 @@ class Kernels:
         self._routines, self._cache, self._agreement = list(runs), cache, agreement
         self._show_progress = tuning.show_progress
         self._kernels: dict[Routine, Kernel] = {}
-        self._may_compile, self._forced = tuning.backend != "direct", tuning.backend == "inductor"
         self._saving = sum(_saving(routine) * count for routine, count in runs.items())
+        remainder = sum(_remainder(routine) * count for routine, count in runs.items())
+        self._forced = tuning.backend == "inductor"
+        self.gains = self._saving >= _LEAST_GAIN * remainder
+        """Whether compiled code would be markedly faster."""
+        self._may_compile = tuning.backend != "direct"
         self._unpaid = sum(map(_compile_cost, runs))
         self._compilations: list[inductor.Compilation] = []
-        self._called = self.compiled = False
+        self._called = self._agreed = self.compiled = False
         self._fuses = True
         self.compile_seconds = 0.0
 
@@ -86,16 +98,27 @@ class Kernels:
     def before_call(self) -> None:
         """Compile once running directly has lost as much time as compiling will take."""
         first, self._called = not self._called, True
-        if first:  # If one process cannot build its kernels, the others must round as it does.
-            hindered = any(routine.for_direct.chooser.hindered for routine in self._routines)
-            self._fuses = self._agreement.alone or self._agreement.all(not hindered)
+        self._agree()
         if not self._may_compile:
             return
         self._unpaid -= self._saving
         if self._forced or self._unpaid <= 0 or (first and self._is_cached()):
             self.compile()
 
+    def _agree(self) -> None:
+        """Processes may have other kernels, but must switch together and round updates alike."""
+        if not self._agreed and not self._agreement.alone:
+            hindered = any(routine.for_direct.chooser.hindered for routine in self._routines)
+            own = [hindered, self.gains, round(self._saving * 1e9), round(self._unpaid * 1e9)]
+            anywhere, gains, saving, unpaid = self._agreement.maximum(own)
+            self._fuses, self.gains = not anywhere, bool(gains)
+            self._saving, self._unpaid = saving / 1e9, unpaid / 1e9
+        self._may_compile &= self._forced or self.gains
+        self._agreed = True
+
     def compile(self) -> None:
+        if self._may_compile:
+            self._agree()
         if not self._may_compile:
             return
         start, kernels = time.perf_counter(), []

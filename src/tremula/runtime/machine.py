@@ -130,6 +130,7 @@ class Machine:
             recomputed_segments=sum(segment.recompute for segment in segments),
             devices=tuple(map(str, step.layout.devices)),
             kernels=self.kernels.rows(),
+            compiling_gains=self.kernels.gains,
             compile_seconds=self.kernels.compile_seconds,
             weights=placements("state"),
             optimizer_state=placements("optimizer"),

@@ -32,6 +32,8 @@ class Summary:
     """The real device of each segment."""
     kernels: Mapping[str, int]
     """The rows of the kernel registry that run, each with the number of places where it does."""
+    compiling_gains: bool
+    """Whether compiled code would be markedly faster. If not, ``auto`` stays direct."""
     compile_seconds: float
     weights: Mapping[str, Placement]
     """Weights and buffers, by name."""
