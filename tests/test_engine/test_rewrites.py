@@ -113,3 +113,34 @@ def test_cache_drops_the_entries_that_were_used_longest_ago(tmp_path, monkeypatc
     assert [cache.get(key) is not None for key in (a, b, c)] == [True, False, True]
     cache.trim(0)
     assert (cache.usage().entries, (tmp_path / "notes.txt").exists()) == (0, True)
+
+
+class Views(nn.Module):
+    """Chains of views of equal axes, which strides and shapes alone cannot tell apart."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def forward(self, x):
+        draw, results = random.Random(self.seed), []
+        for _ in range(60):
+            axes = draw.sample(range(x.dim()), x.dim())
+            x = draw.choice(
+                [
+                    x.permute(axes),
+                    x.transpose(axes[0], axes[-1] - x.dim()),
+                    x.unsqueeze(axes[0]) if x.dim() < 5 else x.squeeze(axes[0]),
+                    x.reshape(draw.choice([(3, 3, 3), (3, 1, 3, 3), (9, 3), (3, 9)])),
+                    x.t() if x.dim() == 2 else x.expand(x.shape),
+                ]
+            )
+            results += [x + 1] * (draw.random() < 0.3)
+        return results
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shortened_chains_of_views(seed):
+    x = torch.randn(3, 3, 3)
+    found = poptorch.inferenceModel(Views(seed))(x)
+    torch.testing.assert_close(list(found), Views(seed)(x), atol=0, rtol=0)

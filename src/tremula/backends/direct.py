@@ -10,13 +10,11 @@ from tremula._torch.functional import in_place_variant, is_profiling
 from tremula.backends.module import Kernel, let_views_copy, to_fx, to_kernel
 from tremula.backends.order import free_early, write_early
 from tremula.backends.reuse import reuse_memory
-from tremula.graph import value
+from tremula.backends.views import shorten_views
 from tremula.kernels.elementwise.passes import Pass, fused_pass
 from tremula.kernels.library import IMPLEMENTATIONS
 from tremula.kernels.rows import results
 from tremula.transforms.routine import Routine
-
-aten = torch.ops.aten
 
 
 def build(routine: Routine) -> Kernel:
@@ -32,28 +30,8 @@ def build(routine: Routine) -> Kernel:
         elif node in overwritten:
             node.target = in_place_variant(node.target) or node.target
     let_views_copy(graph)
-    _shorten_views(graph)
+    shorten_views(graph)
     return to_kernel(graph)
-
-
-def _shorten_views(graph: fx.Graph) -> None:
-    """Lanes and derivatives leave chains of views, and each is a call."""
-    reshape, transpose = aten.reshape.default, aten.t.default
-    views = [
-        node for node in graph.nodes if node.target in (reshape, transpose, aten.expand.default)
-    ]
-    for node in views:
-        (source,) = node.all_input_nodes
-        if node.target is source.target is reshape:
-            (source,) = source.all_input_nodes
-            node.update_arg(0, source)
-        if node.target is source.target is transpose:
-            node.replace_all_uses_with(source.all_input_nodes[0])
-        elif node.target is not transpose and value(node).shape == value(source).shape:
-            node.replace_all_uses_with(source)
-    for node in reversed(views):
-        if not node.users:
-            graph.erase_node(node)
 
 
 def _bind_pass(node: fx.Node, overwritten: Mapping[fx.Node, fx.Node]) -> None:

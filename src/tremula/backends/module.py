@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import is_view, value
+from tremula.graph import is_view
 from tremula.kernels.library import SLOT_UPDATES
 from tremula.transforms.routine import Routine
 
@@ -73,24 +73,6 @@ def let_views_copy(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
-
-
-def add_node(graph: fx.Graph, op: Any, *args: Any, like: fx.Node | None = None) -> fx.Node:
-    """A call at the graph's insertion point. ``like`` has its shape, if ``op`` cannot tell."""
-    node = graph.call_function(op, args)
-    node.meta["val"] = value(like) if like else op(*fx.map_arg(args, value))
-    return node
-
-
-def replace_node(old: fx.Node, new: fx.Node) -> None:
-    """Also removes what only ``old`` needed."""
-    old.replace_all_uses_with(new)
-    unused = [old]
-    while unused:
-        node = unused.pop()
-        operands = node.all_input_nodes
-        node.graph.erase_node(node)
-        unused += (x for x in operands if not x.users and x.op != "placeholder")
 
 
 def to_kernel(graph: fx.Graph) -> Kernel:
