@@ -59,12 +59,12 @@ class Probe:
         return lambda: trainer(x, labels)
 
     def measure(self) -> tuple[int, int]:
-        """The bytes that the executable keeps between calls, and those that a call adds."""
+        """The bytes that the executable keeps between calls, and at its peak."""
         call = self._trainer(self._case)
         call()
         between = processes.reset_peak()
         call()
-        return between - self._model_and_data, processes.peak() - between
+        return between - self._model_and_data, processes.peak() - self._model_and_data
 
 
 def instances(
@@ -94,8 +94,8 @@ def measure(case: Case, caches: Path) -> tuple[int, int]:
         probes = instances(stack, case.instances, environment, Probe, case)
         for probe in probes:
             probe.send("measure")
-        kept, added = zip(*(probe.receive() for probe in probes), strict=True)
-    return max(kept), max(added)
+        kept, peaks = zip(*(probe.receive() for probe in probes), strict=True)
+    return max(kept), max(peaks)
 
 
 _WIDE = Case(width=2048, depth=8, micro_batch=8)
@@ -122,5 +122,5 @@ def study(caches: Path, rounds: int) -> str:
         for title, case in _CASES.items()
     ]
     return table(
-        "Memory of each process", ("MLP", "between calls, MB", "a call's peak adds, MB"), rows
+        "Memory of each process", ("MLP", "between calls, MB", "peak, MB"), rows
     )
