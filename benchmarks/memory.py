@@ -121,6 +121,4 @@ def study(caches: Path, rounds: int) -> str:
         (title, *(f"{size / MB:.0f}" for size in measure(case, caches)))
         for title, case in _CASES.items()
     ]
-    return table(
-        "Memory of each process", ("MLP", "between calls, MB", "peak, MB"), rows
-    )
+    return table("Memory of each process", ("MLP", "between calls, MB", "peak, MB"), rows)

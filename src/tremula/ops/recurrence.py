@@ -139,7 +139,8 @@ def recurrence(
     steps, batch, width = given.shape
     units = width // GATES[cell]
     size = units if projection is None else len(projection)
-    wanted: list[tuple[int, ...]] = [(batch, size), (batch, units)][: 1 + (cell == "lstm")]
+    wanted: list[tuple[int, ...]] = [(batch, size)]
+    wanted += [(batch, units)] * (cell == "lstm")
     wanted.append((GATES[cell] * units, size))
     found: list[tuple[int, ...]] = [tuple(x.shape) for x in (*state, weight)]
     for x, shape in ((bias, (width,)), (projection, (size, units)), (lengths, (batch,))):

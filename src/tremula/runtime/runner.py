@@ -58,8 +58,9 @@ class Runner:
         self._may_capture = plain and _suits_a_cuda_graph(self._routines, devices)
         self._loop: NativeLoop | GraphLoop | None = None
         self._edition, self._tuned = -1, False
-        # Whoever moves tensors off chip wants the memory back.
-        frugal = self._plan.activation_location.off_chip or any(slots[k].off_chip for k in used)
+        # Whoever shards tensors, or moves them off chip, wants the memory back.
+        frugal = any(slots[key].off_chip or slots[key].whole for key in used)
+        frugal |= self._plan.activation_location.off_chip
         on_cpu = (routine.graph for routine in self._routines if routine.device.type == "cpu")
         self._arena_users = [] if frugal else list(on_cpu)
         self._arena: AbstractContextManager[None] | None = None
