@@ -82,10 +82,10 @@ class Kernels:
 
     def __getitem__(self, routine: Routine) -> Kernel:
         if routine not in self._kernels:
-            self._kernels[routine] = direct.build(self.as_run(routine))
+            self._kernels[routine] = direct.build(self._as_run(routine))
         return self._kernels[routine]
 
-    def as_run(self, routine: Routine) -> Routine:
+    def _as_run(self, routine: Routine) -> Routine:
         """With the rows of the back end in use."""
         if self.compiled:
             return routine.for_inductor
@@ -93,7 +93,7 @@ class Kernels:
 
     def rows(self) -> dict[str, int]:
         """The kernel rows that the back end in use runs, and in how many places."""
-        return dict(sum((self.as_run(r).chooser.chosen for r in self._routines), Counter()))
+        return dict(sum((self._as_run(r).chooser.chosen for r in self._routines), Counter()))
 
     def before_call(self) -> None:
         """Compile once running directly has lost as much time as compiling will take."""

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import retrace
 from tremula.graph import Graph, call, descendants, tensors_in, value
+from tremula.kernels.rows import arguments
 from tremula.program import Program
 
 aten = torch.ops.aten
@@ -63,15 +64,11 @@ def _shape(node: fx.Node) -> Sequence[int]:
     return next(tensors_in(value(node))).shape
 
 
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    return bind_arguments(node.target, node.args, dict(node.kwargs))
-
-
 def _selection(node: fx.Node) -> Window | None:
     """What a node reads of its operand, if that is at most half."""
     if node.target not in (aten.select.int, aten.slice.Tensor):
         return None
-    a = _arguments(node)
+    a = arguments(node)
     shape = _shape(a["self"])
     axis = a["dim"] % len(shape)
     whole = range(shape[axis])
@@ -89,7 +86,7 @@ Axes = dict[str, int | None] | None
 
 
 def _broadcast(node: fx.Node, axis: int, *names: str) -> dict[str, int | None]:
-    a, axes = _arguments(node), {}
+    a, axes = arguments(node), {}
     for name in names or a:
         if isinstance(a[name], fx.Node):
             own = axis + len(_shape(a[name])) - len(_shape(node))
@@ -163,19 +160,19 @@ def _needs(node: fx.Node, window: Window) -> dict[str, Window] | None:
         return {"self": window} if fits else None
     axes: Axes = None
     if node.target in _RULES:
-        axes = _RULES[node.target](node, _arguments(node), axis)
+        axes = _RULES[node.target](node, arguments(node), axis)
     elif node.target in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         axes = _broadcast(node, axis) if isinstance(value(node), Tensor) else None
     if axes is None:
         return None
-    a = _arguments(node)
+    a = arguments(node)
     return {n: window.moved(shape, _shape(a[n]), own) for n, own in axes.items() if own is not None}
 
 
 def _operands(node: fx.Node) -> list[tuple[str, fx.Node]]:
     if node.target is operator.getitem:
         return [("self", node.all_input_nodes[0])]
-    return [(name, x) for name, x in _arguments(node).items() if isinstance(x, fx.Node)]
+    return [(name, x) for name, x in arguments(node).items() if isinstance(x, fx.Node)]
 
 
 def _windows(graph: Graph, selections: Collection[fx.Node]) -> dict[fx.Node, Window]:

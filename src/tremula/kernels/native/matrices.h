@@ -172,11 +172,6 @@ void multiply_strips(long rows, long columns, long depth, Matrix left, const flo
   }
 }
 
-inline void multiply_strips(
-    long rows, long columns, long depth, Matrix left, const float* panels, Result result) {
-  multiply_strips(rows, columns, depth, left, panels, result, [] {});
-}
-
 // A right operand that lies in memory. Another kind may compute its numbers as it packs them.
 struct Stored {
   Matrix matrix;
