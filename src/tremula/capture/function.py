@@ -115,10 +115,12 @@ class _Undispatched(TorchFunctionMode):
             self._hooks.add(tensor, hook, handle := tensor.register_hook(hook))
             return handle
         if function in (Tensor.numpy, Tensor.__array__):
-            if not self._recorder.known.holds(args[0]):
+            if not self._recorder.constant_values.holds(args[0]):
                 raise CaptureError(READS_VALUE, user_source())
             with real_tensors():
-                real = self._recorder.known.value(args[0]) if is_fake(args[0]) else args[0]
+                real = (
+                    self._recorder.constant_values.value(args[0]) if is_fake(args[0]) else args[0]
+                )
                 return function(real, *args[1:], **(kwargs or {}))
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             if Spec.of(args[0]).shape != args[1].shape:

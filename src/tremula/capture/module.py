@@ -17,7 +17,7 @@ from tremula._torch.modules import (
 from tremula._torch.tracing import is_fake
 from tremula.capture.backward_hooks import recording_backward_hooks
 from tremula.capture.function import capture
-from tremula.capture.habits import ipu_habits
+from tremula.capture.ipu_semantics import ipu_semantics
 from tremula.errors import CaptureError, user_source
 from tremula.graph import tensors_in
 from tremula.plan import Grouping
@@ -35,7 +35,7 @@ def capture_module(
 ) -> Program:
     """Capture ``call(inputs)``, with the module's parameters and buffers as state.
 
-    The module is left as it was. The code runs with an IPU's habits: see ``ipu_habits``.
+    The module is left as it was. The code means what it would on an IPU: see ``ipu_semantics``.
     """
     module = nn.Module() if module is None else module
     state: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
@@ -57,7 +57,7 @@ def capture_module(
             _substituted(module, {key: fakes[name] for key, name in names.items()}),
             recording_backward_hooks(module) if training else contextlib.nullcontext(),
             without_compilers(),
-            ipu_habits(training),
+            ipu_semantics(training),
         ):
             yield
 

@@ -24,7 +24,7 @@ from tremula._torch.tracing import (
     real_tensors,
     storage_id,
 )
-from tremula.capture.known import Known
+from tremula.capture.constant_values import ConstantValues
 from tremula.capture.operators import REPLACEMENTS, harmonize
 from tremula.errors import CaptureError, user_source
 from tremula.graph import Graph, Key, Spec, tensors_in
@@ -55,7 +55,7 @@ class Recorder(Tracer):
         self.note: Note = Note()
         self.replicas = replicas
         self.training = training and parent is None
-        self.known = Known(self)
+        self.constant_values = ConstantValues(self)
         self.gradient_rules: list[Graph] = []
         self.watched: dict[int, tuple[Tensor, int]] = {}
         """By id: each stand-in for a gradient, and the number of its ``watch`` node."""
@@ -79,7 +79,7 @@ class Recorder(Tracer):
 
     def constant(self, tensor: Tensor) -> Tensor:
         fake = super().constant(tensor)
-        self.known.add([fake])
+        self.constant_values.add([fake])
         return fake
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -102,16 +102,20 @@ class Recorder(Tracer):
 
     def _with_known_values(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An operator whose result's shape, or a Python value, comes from its operands' data."""
-        if self.known.holds((args, kwargs)) and not mutated_arguments(op, args, kwargs):
-            args, kwargs = map_tensors(self.known.value, (args, kwargs))
+        if self.constant_values.holds((args, kwargs)) and not mutated_arguments(op, args, kwargs):
+            args, kwargs = map_tensors(self.constant_values.value, (args, kwargs))
             with real_tensors():
                 result = op(*args, **kwargs)
             return map_tensors(lambda tensor: self.record(aten.clone.default, tensor), result)
-        if op is aten.index.Tensor and self.known.holds(list(filter(_is_mask, args[1]))):
+        if op is aten.index.Tensor and self.constant_values.holds(list(filter(_is_mask, args[1]))):
             indices: list[Tensor | None] = []
             for index in args[1]:
                 with real_tensors():
-                    indices += self.known.value(index).nonzero().T if _is_mask(index) else [index]
+                    indices += (
+                        self.constant_values.value(index).nonzero().T
+                        if _is_mask(index)
+                        else [index]
+                    )
             return self._with_autograd(op, (args[0], indices), kwargs)
         if op is aten._local_scalar_dense.default and reads_value_needlessly():
             return False
@@ -121,7 +125,7 @@ class Recorder(Tracer):
         known = (
             torch.Tag.nondeterministic_seeded not in op.tags
             and op.namespace != "tremula"
-            and self.known.holds((args, kwargs))
+            and self.constant_values.holds((args, kwargs))
         )
         last = next(iter(reversed(self.graph.nodes)), None)
         result = super().record(op, *args, **kwargs)
@@ -129,9 +133,9 @@ class Recorder(Tracer):
         for tensor in written:
             self._owners.setdefault(storage_id(tensor), tensor)
         if known:
-            self.known.add(written, _nodes_after(self.graph, last))
+            self.constant_values.add(written, _nodes_after(self.graph, last))
         else:
-            self.known.discard(written)
+            self.constant_values.discard(written)
         return result
 
     def _with_autograd(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -305,7 +309,7 @@ class Recorder(Tracer):
             for user in users:
                 user.replace_input_with(before, after)
             self.bind(tensor, after)
-        self.known.discard(tensors)
+        self.constant_values.discard(tensors)
 
 
 def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:

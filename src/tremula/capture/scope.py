@@ -31,16 +31,16 @@ def replica_count() -> int | None:
 def is_known(tensor: Tensor) -> bool:
     """Whether a tensor's value follows from constants alone."""
     recorder = _recorder()
-    return recorder is None or recorder.known.holds(tensor)
+    return recorder is None or recorder.constant_values.holds(tensor)
 
 
 def known_value(tensor: Tensor) -> Any:
     """``tensor.tolist()``, or None if that is known only at run time."""
     recorder = _recorder()
-    if recorder is not None and not recorder.known.holds(tensor):
+    if recorder is not None and not recorder.constant_values.holds(tensor):
         return None
     with real_tensors():
-        return (tensor if recorder is None else recorder.known.value(tensor)).tolist()
+        return (tensor if recorder is None else recorder.constant_values.value(tensor)).tolist()
 
 
 def set_block(block: Block | None) -> None:

@@ -155,7 +155,7 @@ def _on_host(argument: Any) -> Any:
     return torch.device("cpu") if is_ipu else argument
 
 
-class _Habits(TorchFunctionMode):
+class _IpuSemantics(TorchFunctionMode):
     def __init__(self, training: bool) -> None:
         super().__init__()
         self._subscripts = Subscripts()
@@ -178,7 +178,7 @@ class _Habits(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def ipu_habits(training: bool = True) -> Iterator[None]:
+def ipu_semantics(training: bool = True) -> Iterator[None]:
     """Built-in losses mark the loss, types may be mixed, and ``"ipu"`` is a device."""
-    with without_validation(), _Habits(training):
+    with without_validation(), _IpuSemantics(training):
         yield

@@ -9,7 +9,7 @@ from tremula._torch.tracing import Tracer, is_fake, real_tensors, storage_id
 from tremula.graph import tensors_in
 
 
-class Known:
+class ConstantValues:
     """Computes nothing until a value is asked for, and nothing twice."""
 
     def __init__(self, tracer: Tracer) -> None:
