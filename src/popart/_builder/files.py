@@ -16,8 +16,8 @@ from onnx import numpy_helper
 
 from popart._errors import popart_exception
 from tremula import files
-from tremula.onnx._errors import ExternalDataError, ModelError
-from tremula.onnx._loading import Place, load_with_places
+from tremula.onnx import ModelError
+from tremula.onnx.internal import ExternalDataError, Place, load_with_places
 
 PathLike = str | os.PathLike[str]
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")

@@ -16,7 +16,7 @@ from popart._errors import popart_exception, translated
 from popart._logging import getLogger
 from tremula.errors import TremulaError
 from tremula.onnx import Inference, initializers, ordered, reads
-from tremula.onnx._schemas import domain_of, opsets_of
+from tremula.onnx.internal import domain_of, opsets_of
 
 DEFAULT_OPSET = 10
 _LOWEST_IR_VERSION = 4

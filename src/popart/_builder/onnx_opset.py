@@ -14,7 +14,7 @@ from popart._builder import methods, windows
 from popart._builder.graph import Graph
 from popart._builder.methods import ARGS, DEBUG, NUM_OUTPUTS, REQUIRED, Kind, Method, Parameter
 from popart._errors import popart_exception
-from tremula.onnx._schemas import find_schema
+from tremula.onnx.internal import find_schema
 
 VERSIONS = range(6, defs.onnx_opset_version() + 1)
 

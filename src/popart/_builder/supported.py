@@ -7,7 +7,7 @@ from onnx import defs
 
 from popart._dialect.names import GRAPHCORE
 from popart._dialect.table import OPERATORS
-from tremula.onnx._schemas import find_schema, has_body
+from tremula.onnx.internal import find_schema, has_body
 
 
 @dataclass(frozen=True, order=True)

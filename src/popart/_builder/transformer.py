@@ -12,10 +12,8 @@ from popart._builder.graph import Graph
 from popart._builder.methods import STRINGS
 from popart._errors import popart_exception, translated
 from popart._tensor_info import from_onnx_type
-from tremula.onnx import from_proto, to_numpy
-from tremula.onnx._loading import tensors_of
-from tremula.onnx._schemas import domain_of, opsets_of
-from tremula.onnx._structure import all_nodes, needed, ordered, reads, subgraphs
+from tremula.onnx import all_nodes, from_proto, needed, ordered, reads, to_numpy
+from tremula.onnx.internal import domain_of, opsets_of, subgraphs, tensors_of
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "outDataType")
 _FLOAT_BY_DEFAULT = ("RandomNormal", "RandomUniform")

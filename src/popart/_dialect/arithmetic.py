@@ -9,7 +9,7 @@ from torch import Tensor
 from popart._dialect.names import TUTORIAL
 from popart._dialect.table import row
 from tremula.onnx import Node
-from tremula.onnx._operators.common import as_type, restored, signed
+from tremula.onnx.internal import as_type, restored, signed
 
 
 def round_away(x: Tensor) -> Tensor:

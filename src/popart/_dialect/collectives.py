@@ -11,7 +11,7 @@ from popart._enums import CollectiveOperator, CommGroupType
 from popart._variables import CommGroup
 from tremula import collectives
 from tremula.onnx import Lowering, Node, Value
-from tremula.onnx._operators.common import as_type, signed
+from tremula.onnx.internal import as_type, signed
 
 _OVER_MEMBERS: dict[CollectiveOperator, Callable[[Tensor], Tensor]] = {
     CollectiveOperator.Mul: lambda members: members.prod(0),

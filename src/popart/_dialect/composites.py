@@ -8,10 +8,7 @@ from torch import Tensor
 
 from popart._dialect.table import macro, row
 from tremula.onnx import Lowering, Node, Value
-from tremula.onnx._operators.common import along
-from tremula.onnx._operators.convolution import convolution
-from tremula.onnx._operators.recurrent import lstm
-from tremula.onnx._operators.shapes import pad_constant
+from tremula.onnx.internal import along, convolution, lstm, pad_constant
 
 _GATE_ORDER = (1, 3, 0, 2)
 """ONNX's input, output, forget and cell gates among the SDK's forget, input, cell and output."""

@@ -8,7 +8,7 @@ import torch
 from popart._dialect.refusals import scales_half
 from popart._dialect.table import dialect_of, override, standard
 from tremula.onnx import STANDARD, Lowering, Node, Value
-from tremula.onnx._operators.control import unroll_scan
+from tremula.onnx.internal import unroll_scan
 
 _COORDINATES = "coordinate_transformation_mode"
 

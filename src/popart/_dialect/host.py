@@ -11,7 +11,7 @@ from tremula.capture import is_capturing
 from tremula.errors import InputError
 from tremula.graph import Spec
 from tremula.onnx import Lowering, Node, Value
-from tremula.onnx._operators.common import signed
+from tremula.onnx.internal import signed
 from tremula.ops import ctc_beam_search, host_call, print_tensor
 from tremula.ops.control import only_if
 from tremula.ops.printing import Format

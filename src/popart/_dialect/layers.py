@@ -10,7 +10,7 @@ from torch import Tensor
 from popart._dialect import names
 from popart._dialect.table import dialect_of, macro, override, refusal, spelled, standard
 from tremula.onnx import Lowering, Node, Value
-from tremula.onnx._operators.common import as_type, widened
+from tremula.onnx.internal import as_type, widened
 from tremula.ops import serial_matmul
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from popart._dialect.table import macro, refusal, row, spelled
 from tremula.capture.ctc import CTC_LOSS, ctc_loss
 from tremula.onnx import Lowering, Node, Value, torch_dtype
-from tremula.onnx._operators.common import as_type, widened
-from tremula.onnx._types import type_name
+from tremula.onnx.internal import as_type, type_name, widened
 
 _NO_LABEL = -(2**62)
 _HALF_FLOOR = 6.104e-05

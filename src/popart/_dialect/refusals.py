@@ -11,9 +11,7 @@ import torch
 
 from popart._dialect.table import refusal, spelled
 from tremula.onnx import Node, Value
-from tremula.onnx._operators.common import listed
-from tremula.onnx._schemas import domain_of, find_schema
-from tremula.onnx._types import type_name
+from tremula.onnx.internal import domain_of, find_schema, listed, type_name
 
 Check = Callable[..., str | None]
 _CHECKS: dict[str, list[Check]] = {}

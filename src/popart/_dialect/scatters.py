@@ -8,16 +8,16 @@ from torch import Tensor
 
 from popart._dialect.table import refusal, row, spelled
 from tremula.onnx import Node
-from tremula.onnx._limits import check_size
-from tremula.onnx._operators.common import (
+from tremula.onnx.internal import (
     axes_of,
     axis_of,
+    check_size,
     from_orderable,
+    gather,
     orderable,
     restored,
     signed,
 )
-from tremula.onnx._operators.indexing import gather
 
 _REDUCTIONS = {"sum": "sum", "max": "amax", "min": "amin", "mul": "prod", "none": None}
 

@@ -11,8 +11,7 @@ from popart._dialect.table import macro, refusal, row, standard
 from popart._enums import DataType
 from popart._tensor_info import ONNX_TYPES
 from tremula.onnx import Lowering, Node, Value, torch_dtype
-from tremula.onnx._limits import check_size
-from tremula.onnx._operators.common import axes_of, restored, signed
+from tremula.onnx.internal import axes_of, check_size, restored, signed
 from tremula.ops import dynamic_slice, dynamic_update
 
 Window = Sequence[tuple[int, Tensor, int]]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from popart._dialect.table import row
 from tremula.onnx import Node
-from tremula.onnx._operators.common import as_type, widened
+from tremula.onnx.internal import as_type, widened
 
 # By degree: each piece of the uniform B-spline, as coefficients from the highest power down.
 _PIECES = {

@@ -9,7 +9,7 @@ from torch import Tensor
 from popart._dialect.slicing import copy_runs
 from popart._dialect.table import macro
 from tremula.onnx import Lowering, Node, Value
-from tremula.onnx._limits import check_size
+from tremula.onnx.internal import check_size
 
 
 @macro("Call")
