@@ -5,6 +5,7 @@ The saved executable names ``Model`` by this module, so both must keep their nam
 """
 
 import json
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -141,10 +142,10 @@ def cnn_checkpoint(folder, resume):
         flags = (
             "--seed 1 --micro-batch-size 2 --gradient-accumulation 3 --epoch 2 --precision 32.32 "
             "--norm-type batch --momentum 0.9 --disable-image-cache"
-        ).split()
+        )
         if resume:
-            flags = ["--checkpoint-input-path", str(folder / "resnet18_cifar10_1.pt")]
-        args, resumed = arguments.for_training(flags)
+            flags = shlex.join(["--checkpoint-input-path", str(folder / "resnet18_cifar10_1.pt")])
+        args, resumed = arguments.for_training(shlex.split(flags))
         trainer = training.Trainer(args, log.Log(None), resumed)
         for epoch in trainer.epochs():
             if epoch == 1:
