@@ -1,7 +1,9 @@
 """PopTorch's API, running on Tremula."""
 
 from poptorch import _impl as _impl
+from poptorch import _poplar_executor as _poplar_executor
 from poptorch import enums, ops, optim, options, poptorch_core, profiling, testing
+from poptorch._args_parser import ICustomArgParser, registerCustomArgParser
 from poptorch._blocks import module_repr
 from poptorch._blocks import print_module as print  # noqa: F401
 from poptorch._data import AsynchronousDataAccessor, DataLoader
@@ -13,7 +15,6 @@ from poptorch._executor.executor import PoplarExecutor
 from poptorch._executor.wrappers import inferenceModel, load, trainingModel
 from poptorch._hooks import registerPostCompileHook, registerPreCompileHook
 from poptorch._logging import logger, setLogLevel
-from poptorch._structure import ICustomArgParser, registerCustomArgParser
 from poptorch.enums import *  # noqa: F403
 from poptorch.ops import *  # noqa: F403
 from poptorch.options import *  # noqa: F403

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import poptorch
 from tests.test_poptorch.operator_support import (
@@ -180,15 +179,8 @@ def hooked_view(layer, x, i):
     return part.relu_()
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda layer, x, i: checkpoint(layer, x, use_reentrant=True), "use_reentrant=False"),
-        (hooked_view, "cannot be changed in place"),
-    ],
-)
-def test_refused(function, message):
-    with pytest.raises(poptorch.Error, match=message):
-        poptorch.trainingModel(Model(function, nn.LayerNorm(6)))(
+def test_a_hooked_view_cannot_change_in_place():
+    with pytest.raises(poptorch.Error, match="cannot be changed in place"):
+        poptorch.trainingModel(Model(hooked_view, nn.LayerNorm(6)))(
             torch.ones(SHAPE), torch.ones(2, 4)
         )

@@ -27,7 +27,7 @@ import torch.multiprocessing  # Teaches pipes to pass tensors through shared mem
 from torch.utils.data import DataLoader
 
 from poptorch._data import rebatch
-from poptorch._structure import flatten, rebuild
+from tremula.capture.containers import flatten, rebuild
 
 NOT_STARTED = -1
 """The pass that the host wants before it has made an iterator."""

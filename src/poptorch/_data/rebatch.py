@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from poptorch._errors import create_error
-from poptorch._structure import children, custom_parser, flatten, rebuild
+from tremula.capture.containers import children, custom_parser, flatten, rebuild
 
 
 def count_batches(items: int, size: int, drop_last: bool) -> int:

@@ -20,10 +20,10 @@ from poptorch._executor.host_weights import named_tensors
 from poptorch._executor.optimizer_state import DeviceState
 from poptorch._executor.plan import output_mode
 from poptorch._logging import logger
-from poptorch._structure import flatten
 from poptorch.enums import OutputMode
 from poptorch.options import Options
 from tremula import capture
+from tremula.capture.containers import flatten
 from tremula.graph import Key, Spec, value
 from tremula.plan import Keep, Output
 from tremula.program import LOSS, Program

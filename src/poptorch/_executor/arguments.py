@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from poptorch._errors import create_error, require
-from poptorch._structure import children, custom_parser, flatten, rebuild
+from tremula.capture.containers import children, custom_parser, flatten, rebuild
 
 _Parameter = inspect.Parameter
 

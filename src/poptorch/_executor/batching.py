@@ -10,8 +10,8 @@ from poptorch._errors import create_error, require
 from poptorch._executor.arguments import Args, ArgsParser
 from poptorch._logging import logger
 from poptorch._ops.tensors import NARROWED
-from poptorch._structure import flatten, rebuild
 from poptorch.options import Options
+from tremula.capture.containers import flatten, rebuild
 from tremula.graph import Key
 from tremula.plan import Keep, Plan
 from tremula.program import Program

@@ -16,7 +16,7 @@ import torch
 
 from poptorch._errors import create_error
 from poptorch._logging import logger
-from poptorch._structure import flatten
+from tremula.capture.containers import flatten
 from tremula.program import Program
 from tremula.runtime.executable import Executable
 from tremula.runtime.interrupts import DeferredInterrupt

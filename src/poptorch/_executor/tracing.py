@@ -17,9 +17,10 @@ from poptorch._executor.plan import total_replicas
 from poptorch._hooks import compile_hooks
 from poptorch._ops.context import Compilation, compiling
 from poptorch._ops.hints import check_overlap
-from poptorch._structure import flatten
 from poptorch.options import Options
+from tremula._torch.tracing import is_fake
 from tremula.capture import capture_module
+from tremula.capture.containers import flatten, open_objects
 from tremula.plan import Grouping
 from tremula.program import Program
 from tremula.report import Hint
@@ -58,10 +59,10 @@ def trace(
             compile_hooks(),
             _StridedGroupNorm() if strided else contextlib.nullcontext(),
         ):
-            results.append(model(*bound.args, **bound.kwargs))
+            results.append(open_objects(model(*bound.args, **bound.kwargs), is_fake))
         tensors = flatten(results[0])
         check_overlap(compilation, tensors)
-        constants.update({i: t for i, t in enumerate(tensors) if _is_on_host(t)})
+        constants.update({i: t for i, t in enumerate(tensors) if not is_fake(t)})
         return [
             tensor for i, tensor in enumerate(tensors) if i not in constants
         ] + anchors.outputs()
@@ -74,10 +75,6 @@ def trace(
     if constants:
         warnings.warn("Output expected to be on the IPU but is on cpu", stacklevel=2)
     return Trace(anchors.complete(program), results[0], constants, hints)
-
-
-def _is_on_host(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 class _StridedGroupNorm(TorchFunctionMode):

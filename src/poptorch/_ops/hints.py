@@ -10,8 +10,8 @@ from torch import Tensor
 from poptorch._errors import create_error, require
 from poptorch._ops import context
 from poptorch._options.base import require_type
-from poptorch._structure import flatten, rebuild
 from poptorch.enums import MultiConvPlanType, OverlapMode
+from tremula.capture.containers import flatten, rebuild
 from tremula.ops.inspection import call_count, use_count
 from tremula.plan import Strategy
 

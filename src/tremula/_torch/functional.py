@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch._C import _functorch
 from torch.autograd import forward_ad
@@ -134,10 +133,6 @@ def custom_backward(grad_fn: Any, gradients: Mapping[int, Tensor]) -> list[Tenso
             f"(expected {len(needed)}, got {len(results)})"
         )
     return list(itertools.compress(results, needed))
-
-
-def is_reentrant_checkpoint(grad_fn: Any) -> bool:
-    return getattr(grad_fn, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:

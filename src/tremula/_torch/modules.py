@@ -2,16 +2,20 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 NORMALISATIONS = nn.modules.batchnorm._NormBase
 MASK_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 """Asked by ``nn.TransformerEncoder``, to choose a path with data-dependent shapes."""
+GROUPED_MM = torch._grouped_mm
+ASSERTIONS = (torch._assert, torch._assert_async)
+CHECK_ALL = torch._check_tensor_all_with.__code__
 
 _OPTIONAL_READS = (
     nn.modules.transformer._detect_is_causal_mask.__code__,
@@ -19,12 +23,65 @@ _OPTIONAL_READS = (
 )
 
 
+def callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def reads_value_needlessly() -> bool:
     """Whether PyTorch itself is testing a tensor, for a short cut or a check that it can skip."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code not in _OPTIONAL_READS:
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_code in _OPTIONAL_READS for frame in callers())
+
+
+def called_by_recurrent_layers() -> bool:
+    files = (nn.modules.rnn.__file__, nn.utils.rnn.__file__)
+    return any(frame.f_code.co_filename in files for frame in callers())
+
+
+def total_length_is_given() -> bool:
+    """In the present call of ``pad_packed_sequence``, which does not tell its operator."""
+    code = nn.utils.rnn.pad_packed_sequence.__code__
+    return any(f.f_code is code and f.f_locals["total_length"] is not None for f in callers())
+
+
+def operator_name(function: Any) -> str | None:
+    """Such as ``"aten::add"``, for anything in ``torch.ops``."""
+    return getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", None)
+
+
+@contextlib.contextmanager
+def replaced(module: ModuleType, attributes: Mapping[str, Any]) -> Iterator[None]:
+    originals = {name: getattr(module, name) for name in attributes}
+    vars(module).update(attributes)
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
+def checkpoints_as(
+    region: Callable[[], contextlib.AbstractContextManager[None]], when: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """``torch.utils.checkpoint`` just runs its function in ``region()``, in the threads where
+    ``when()`` holds. Programs import it by name, so its insides are what can be replaced."""
+    module: Any = torch.utils.checkpoint
+    hook, function = module._checkpoint_hook, module.CheckpointFunction
+
+    def reentrant(run: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not when():
+            return function.apply(run, preserve_rng_state, *args)
+        module.check_backward_validity(args)
+        attached = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
+        with region(), torch.set_grad_enabled(attached and torch.is_grad_enabled()):
+            return run(*args)
+
+    insides = {
+        "_checkpoint_hook": lambda frame: region() if when() else hook(frame),
+        "CheckpointFunction": SimpleNamespace(apply=reentrant),
+    }
+    return replaced(module, insides)
 
 
 def backward_hooks(layer: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from tremula._torch.modules import backward_hooks
-from tremula._torch.tracing import current_tracer
 from tremula.capture.recorder import Recorder
+from tremula.capture.scope import current_recorder
 
 
 @contextlib.contextmanager
 def recording_backward_hooks(module: nn.Module) -> Iterator[None]:
-    recorder = current_tracer()
-    assert isinstance(recorder, Recorder)
+    recorder = current_recorder()
     with contextlib.ExitStack() as stack:
         for layer in module.modules():
             before, after, old_style = backward_hooks(layer)

@@ -10,8 +10,10 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from tremula._torch.functional import functionalize, gradient_hooks
+from tremula._torch.modules import checkpoints_as
 from tremula._torch.tracing import is_fake, reads_fake_data, real_tensors, retrace
 from tremula.capture.recorder import READS_VALUE, Recorder
+from tremula.capture.scope import is_capturing, recomputed_alone
 from tremula.capture.tensor_hooks import TensorHooks
 from tremula.errors import CaptureError, LossError, PlanError, user_source
 from tremula.graph import Graph, Key, Spec, ancestors, call, is_view
@@ -51,7 +53,11 @@ def capture(
     input_specs = tuple(Spec(tuple(tensor.shape), retype(tensor.dtype)) for tensor in inputs)
     weight_hooks = {name: gradient_hooks(state[name]) for name in trainable}
     hooks = TensorHooks(recorder)
-    with recorder.active(), _Undispatched(recorder, hooks):
+    with (
+        recorder.active(),
+        _Undispatched(recorder, hooks),
+        checkpoints_as(recomputed_alone, when=is_capturing),
+    ):
         fake_state = {
             name: (recorder.parameter if name in trainable else recorder.input)(
                 Key("state", name), spec
@@ -71,13 +77,16 @@ def capture(
                 a.replace("FakeTensor", "Tensor") if isinstance(a, str) else a for a in error.args
             )
             raise
+    for result in results:
+        if id(result) in recorder.padded:
+            raise recorder.padded[id(result)].refusal
     gradient_outputs = {
         index: recorder.watched[id(result)][1]
         for index, result in enumerate(results)
         if id(result) in recorder.watched
     }
     outputs = {Key("output", index): result for index, result in enumerate(results)}
-    raw = recorder.finish(outputs, prune=False)
+    raw = recorder.finish(outputs | recorder.assumptions, prune=False)
     # Marks are outputs for now, because a loss trains whether or not it is returned.
     if training:
         marks = {Key("mark", index): mark for index, mark in enumerate(_loss_marks(raw))}

@@ -78,10 +78,11 @@ def _cast(record: Record, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else record(aten._to_copy.default, tensor, dtype=dtype)
 
 
-def harmonize(record: Record, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def harmonize(record: Record, op: Any, args: tuple[Any, ...], mixed: bool) -> tuple[Any, ...]:
     """Cast operands whose types an IPU accepts together, but ATen does not.
 
     An IPU has no int64, so int32 serves wherever ATen wants that, and any type can be a mask.
+    Unless types may be ``mixed``, only indices and masks are cast.
     """
     family = op.overloadpacket
     if op.namespace != "aten" or family in _CASTING:
@@ -102,7 +103,11 @@ def harmonize(record: Record, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]
                 operands[position] = cast(x, torch.int64)
         else:
             data[position] = x
-    if family in _PRODUCTS:
+    if not mixed:
+        return tuple(operands)
+    if family in (aten.sub, aten.rsub):
+        data = map_tensors(lambda t: cast(t, torch.int32) if t.dtype == torch.bool else t, data)
+    elif family in _PRODUCTS:
         data = _unify(data, cast, _widest, [lambda _: True])
     elif family in _ASSIGNMENTS:
         data = _unify(data, cast, _first, [lambda _: True])

@@ -1,8 +1,9 @@
 """The tracer for users' code. It writes down what autograd would do as part of the graph."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -11,7 +12,6 @@ from tremula._torch.functional import (
     custom_backward,
     functionalize,
     is_custom_function,
-    is_reentrant_checkpoint,
 )
 from tremula._torch.modules import reads_value_needlessly
 from tremula._torch.tracing import (
@@ -40,6 +40,14 @@ READS_VALUE = (
 )
 
 
+class Padded(NamedTuple):
+    """Stands for a tensor whose shape depends on values. Only a few operators may see it."""
+
+    tensor: Tensor
+    refusal: CaptureError
+    lengths: Tensor | None = None
+
+
 class Recorder(Tracer):
     """Records a forward pass so that differentiating the graph equals differentiating it.
 
@@ -56,6 +64,14 @@ class Recorder(Tracer):
         self.replicas = replicas
         self.training = training and parent is None
         self.constant_values = ConstantValues(self)
+        self.follows_autocast = parent is None
+        self.mixes_types = True
+        """Whether operands may differ in type as they may on an IPU."""
+        self.stand_in: Callable[[Tensor], Tensor] = parent.stand_in if parent else lambda t: t
+        """What stands for a real tensor that is state; any other tensor stands for itself."""
+        self.assumptions: dict[Key, Tensor] = {}
+        self.padded: dict[int, Padded] = {}
+        self.region_numbers = itertools.count(2)
         self.gradient_rules: list[Graph] = []
         self.watched: dict[int, tuple[Tensor, int]] = {}
         """By id: each stand-in for a gradient, and the number of its ``watch`` node."""
@@ -78,11 +94,19 @@ class Recorder(Tracer):
         self._carrying.add(storage_id(leaf))
 
     def constant(self, tensor: Tensor) -> Tensor:
+        if (fake := self.stand_in(tensor)) is not tensor:
+            return fake
         fake = super().constant(tensor)
         self.constant_values.add([fake])
         return fake
 
+    def assume(self, condition: Tensor, message: str) -> None:
+        if self._has_parent:  # Only the outermost graph's outputs are checked.
+            raise CaptureError(READS_VALUE, user_source())
+        self.assumptions[Key("assumption", (len(self.assumptions), message))] = condition.all()
+
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_tensors(self.stand_in, (args, kwargs))
         source = self.note.source or user_source()
         try:
             with self.noting(replace(self.note, source=source)):
@@ -176,7 +200,7 @@ class Recorder(Tracer):
         if op in REPLACEMENTS:
             result = REPLACEMENTS[op](self.record, *args, **kwargs)
         else:
-            result = self.record(op, *harmonize(self.record, op, args), **kwargs)
+            result = self.record(op, *harmonize(self.record, op, args, self.mixes_types), **kwargs)
         if carries:
             self._carrying.update(map(storage_id, tensors_in(result)))
             if op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
@@ -226,12 +250,6 @@ class Recorder(Tracer):
         if not self._is_unresolved(tensor):
             return
         function: Any = tensor.grad_fn
-        if is_reentrant_checkpoint(function):
-            raise CaptureError(
-                "The reentrant torch.utils.checkpoint hides its weights from the backward pass of "
-                "a compiled model. Pass use_reentrant=False.",
-                user_source(),
-            )
         self._resolved.add(function)
         with real_tensors():
             outputs = {t.output_nr: t for t in self.tensors() if t.grad_fn is function}

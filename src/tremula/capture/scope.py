@@ -18,6 +18,12 @@ def _recorder() -> Recorder | None:
     return tracer if isinstance(tracer, Recorder) else None
 
 
+def current_recorder() -> Recorder:
+    recorder = _recorder()
+    assert recorder is not None, "Only for use during a capture."
+    return recorder
+
+
 def is_capturing() -> bool:
     return _recorder() is not None
 
@@ -67,6 +73,12 @@ def _noting(name: str, value: Any) -> Iterator[None]:
 def recompute(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Operators inside are recomputed in the backward pass, instead of kept."""
     return _noting("recompute", enabled)
+
+
+def recomputed_alone() -> contextlib.AbstractContextManager[None]:
+    """Like ``recompute``, but apart from the region before it, so that one is live at a time."""
+    recorder = current_recorder()
+    return _noting("recompute", recorder.note.recompute or next(recorder.region_numbers))
 
 
 def source(label: str) -> contextlib.AbstractContextManager[None]:

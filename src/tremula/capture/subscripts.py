@@ -1,7 +1,7 @@
 """Subscripts that are known only at run time: ``x[i]`` and ``x[i : i + 5]``, for a tensor ``i``.
 
-PyTorch would read ``i`` in Python. Here they become index tensors. As on an IPU, a slice keeps
-its length, and wraps round at the end of the axis.
+PyTorch would read ``i`` in Python. Here they become index tensors. A slice keeps its length. On
+an IPU it wraps round at the end of the axis; otherwise it is assumed to fit.
 """
 
 import operator
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.tracing import current_tracer, version
+from tremula.capture.assumptions import assume
 from tremula.capture.scope import is_known, known_value
 from tremula.errors import CaptureError, user_source
 from tremula.graph import is_view, value
@@ -25,7 +26,8 @@ _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 class Subscripts:
     """The parts that it selects are copies. ``write_back`` makes them act as views."""
 
-    def __init__(self) -> None:
+    def __init__(self, wrap_round: bool) -> None:
+        self._wrap_round = wrap_round
         self._parts: list[tuple[Tensor, _Where, Tensor, int]] = []
 
     def handlers(self) -> dict[Any, Callable[..., Any]]:
@@ -51,12 +53,22 @@ class Subscripts:
         for position, axis in enumerate(list(_axes(x, items))):
             if _is_dynamic(item := items[position]):
                 sliced = isinstance(item, slice)
-                index = _positions(item, x.shape[axis]) if sliced else item.long().reshape(1)
+                index = self._within(item, x.shape[axis]) if sliced else item.long().reshape(1)
                 where = (*[slice(None)] * axis, index)
                 part = x[where]
                 self._parts.append((x, where, part, version(part)))
                 x, items[position] = part, slice(None) if sliced else 0
         return x, tuple(items)
+
+    def _within(self, item: slice, size: int) -> Tensor:
+        positions = _positions(item)
+        if not self._wrap_round:
+            assume(
+                (item.start >= 0) & (item.stop <= size),
+                "This slice does not lie within its axis, so its length depends on tensor values, "
+                "but a compiled model has static shapes.",
+            )
+        return positions % size
 
     def _narrow(self, function: Any, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
         if not _is_variable(start):
@@ -89,7 +101,7 @@ def _axes(x: Tensor, items: list[Any]) -> Iterator[int]:
         axis += x.dim() - sum(map(width, items)) if item is ... else width(item)
 
 
-def _positions(item: slice, size: int) -> Tensor:
+def _positions(item: slice) -> Tensor:
     terms: dict[Hashable, int] = Counter()
     _add_terms(item.stop, 1, terms)
     _add_terms(item.start, -1, terms)
@@ -103,7 +115,7 @@ def _positions(item: slice, size: int) -> Tensor:
     step = 1 if item.step is None else operator.index(item.step)
     if step < 1:
         raise ValueError("step must be greater than zero")
-    return (item.start.reshape(()) + torch.arange(0, max(length, 0), step)) % size
+    return item.start.reshape(()) + torch.arange(0, max(length, 0), step)
 
 
 def _constant(x: Any) -> int | None:

@@ -1,0 +1,63 @@
+"""The operators of the ``torch_scatter`` package, whose own kernels read values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tremula.capture.scope import known_value
+from tremula.errors import CaptureError, user_source
+
+
+def _operands(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None
+) -> tuple[Tensor, list[int]]:
+    """An index for each element of ``src``, and the shape of the result."""
+    shape, dim = list(src.shape), dim % src.dim()
+    if out is not None:
+        shape[dim] = out.shape[dim]
+    elif dim_size is not None:
+        shape[dim] = dim_size
+    elif (largest := known_value(index.max())) is not None:
+        shape[dim] = largest + 1
+    else:
+        raise CaptureError(
+            "The size of this scatter's result depends on tensor values, but a compiled model has "
+            "static shapes. Pass dim_size.",
+            user_source(),
+        )
+    axes = (*[1] * dim, *index.shape) if index.dim() == 1 else index.shape
+    return index.long().reshape(*axes, *[1] * (src.dim() - len(axes))).expand(src.shape), shape
+
+
+def _extreme(
+    reduce: str, _: Any, src: Tensor, index: Tensor, dim: int, out: Any, dim_size: int | None
+) -> tuple[Tensor, Tensor]:
+    """Each group's first extreme, which alone gets a gradient, and its position."""
+    (index, shape), count = _operands(src, index, dim, out, dim_size), src.shape[dim]
+    start = src.new_zeros(shape) if out is None else out.detach()
+    best = start.scatter_reduce(dim, index, src.detach(), reduce, include_self=out is not None)
+    wins = src == best.gather(dim, index)
+    if out is not None:
+        wins &= src != start.gather(dim, index)
+    positions = torch.where(wins, torch.ones_like(index).cumsum(dim) - 1, count)
+    first = index.new_full(shape, count).scatter_reduce(dim, index, positions, "amin")
+    result = torch.where(first < count, src.gather(dim, first.clamp(max=count - 1)), start)
+    return result if out is None else out.copy_(result), first
+
+
+def _product(
+    _: Any, src: Tensor, index: Tensor, dim: int, out: Any, dim_size: int | None
+) -> Tensor:
+    index, shape = _operands(src, index, dim, out, dim_size)
+    return (src.new_ones(shape) if out is None else out).scatter_reduce_(dim, index, src, "prod")
+
+
+HANDLERS: dict[str | None, Callable[..., Any]] = {
+    "torch_scatter::scatter_max": functools.partial(_extreme, "amax"),
+    "torch_scatter::scatter_min": functools.partial(_extreme, "amin"),
+    "torch_scatter::scatter_mul": _product,
+}
+"""By name, because the operators exist only once the package has been imported."""
