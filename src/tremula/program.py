@@ -31,7 +31,8 @@ class Note:
     block: Block | None = None
     section: int = 0
     """How many recomputation checkpoints come before the node."""
-    recompute: bool = False
+    recompute: int = 0
+    """Nonzero if the backward pass computes the node again. Neighbouring regions differ in it."""
     loss: bool = False
     source: str | None = None
 

@@ -105,6 +105,9 @@ def _start_autograd() -> None:
 class Tracer(TorchDispatchMode):
     """Inside ``with tracer.active()``, torch calls are recorded instead of computed."""
 
+    follows_autocast = False
+    """Only a user's own code means it: a graph has its casts already."""
+
     def __init__(self, device: torch.device = CPU, parent: "Tracer | None" = None) -> None:
         super().__init__()
         _start_autograd()
@@ -151,6 +154,7 @@ class Tracer(TorchDispatchMode):
                 torch.inference_mode(False),
                 torch.set_grad_enabled(gradients),
                 torch.autograd.set_multithreading_enabled(False),
+                contextlib.nullcontext() if self.follows_autocast else torch._C._DisableAutocast(),
                 self._fake_mode,
                 self,
             ):

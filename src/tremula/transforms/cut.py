@@ -124,7 +124,7 @@ def cut(program: Program, plan: Plan, by_stage: bool) -> tuple[Segment, ...]:
                 stage,
                 blocks[run[0]].ipu if run and by_stage else 0,
                 # The last segment's backward pass follows at once, so it has nothing to save.
-                not last and (recompute_all or (training and note(run[0]).recompute)),
+                not last and (recompute_all or (training and bool(note(run[0]).recompute))),
                 frozenset(k for k, n in [*ends, *outputs.items()] if n in program.differentiated),
             )
         )

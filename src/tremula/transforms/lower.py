@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from tremula._torch import collectives
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import Tracer
 from tremula.graph import Graph, Key, call, descendants, value
@@ -21,9 +20,8 @@ from tremula.kernels.choice import Chooser
 from tremula.kernels.rows import Match, Site, Stage
 from tremula.ops import primitives
 from tremula.ops.recurrence import RECURRENCE, unrolled
-from tremula.plan import Grouping
 from tremula.program import RANDOM, Program, passes_gradient
-from tremula.transforms import indexing
+from tremula.transforms import indexing, replicas
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
 
@@ -218,58 +216,6 @@ def _watch(lowering: Lowering, /, node: fx.Node, x: Value, number: int) -> Value
     return watched
 
 
-class _GatherProcesses(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, processes: int) -> Tensor:
-        context.processes = processes
-        return collectives.all_gather(x, processes)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return collectives.reduce_scatter(gradient, context.processes), None
-
-
-class _SumProcesses(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        return collectives.all_reduce(x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return collectives.all_reduce(gradient)
-
-
-def _gather_replicas(
-    lowering: Lowering, /, node: fx.Node, x: Value, size: int, stride: int
-) -> Value:
-    lanes, grouping = lowering.lanes, Grouping(size, stride)
-    by_replica = lanes.to_grid(x).transpose(0, 1)
-    first = lanes.replica_ids.start
-    if lanes.replicas % (size * stride):  # Groups reach into other processes.
-        by_replica, first = _GatherProcesses.apply(by_replica, lanes.processes), 0
-    members = [
-        [r for r in range(len(by_replica)) if grouping.group_of(first + r) == group]
-        for group in map(grouping.group_of, lanes.replica_ids)
-    ]
-    gathered = by_replica[torch.tensor(members).to(by_replica.device)]
-    return lanes.from_grid(gathered.movedim(2, 0))
-
-
-def _sum_replicas(lowering: Lowering, /, node: fx.Node, x: Value, size: int, stride: int) -> Value:
-    lanes, dtype = lowering.lanes, value(node).dtype
-    if size < lanes.replicas * lanes.processes:
-        gathered = _gather_replicas(lowering, node, x, size, stride)
-        return lanes.map(lambda members: members.sum(0, dtype=dtype), gathered)
-    total = lanes.to_grid(x).sum(1, keepdim=True, dtype=dtype)
-    return lanes.from_grid(_SumProcesses.apply(total) if lanes.processes > 1 else total)
-
-
-def _replica_index(lowering: Lowering, /, node: fx.Node, like: Value) -> Value:
-    ids = lowering.lanes.replica_ids
-    index = torch.arange(ids.start, ids.stop, device=lowering.tracer.device)
-    return lowering.lanes.from_grid(index.unsqueeze(0))
-
-
 def _host_call(lowering: Lowering, /, node: fx.Node, **a: Any) -> Any:
     """Once for each lane, even if all give it the same operands."""
     lanes = lowering.lanes
@@ -291,14 +237,11 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _group_norm,
     aten.native_batch_norm.default: _fixed_batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
-    **{op: _on_lanes(rule) for op, rule in indexing.RULES.items()},
+    **{op: _on_lanes(rule) for op, rule in (indexing.RULES | replicas.RULES).items()},
     primitives.batch_norm.default: _batch_norm,
     RECURRENCE: _on_lanes(lambda lanes, _, a: lanes.map(unrolled, *a.values())),
     primitives.with_gradient.default: _with_gradient,
     primitives.host_call.default: _host_call,
     primitives.watch.default: _watch,
-    primitives.gather_replicas.default: _gather_replicas,
-    primitives.sum_replicas.default: _sum_replicas,
-    primitives.replica_index.default: _replica_index,
 }
 """A rule may return None to leave the node to the default."""
