@@ -135,7 +135,19 @@ class Adaptive:
     velocity_dtype: torch.dtype | None = torch.float32
 
 
-Rule = SGD | Adam | Adaptive
+@dataclass(frozen=True)
+class PyTorch:
+    """A class of ``torch.optim``, with its own hyper-parameters, formulas and names of state."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """No update: a call returns the weights' gradients."""
+
+
+Rule = SGD | Adam | Adaptive | PyTorch | Gradients
 
 
 @dataclass(frozen=True)
@@ -146,14 +158,17 @@ class Group:
     always_zero: frozenset[str] = frozenset()
     """Of ``momentum`` and ``weight_decay``, those whose terms and state can be left out."""
     nesterov: bool = False
+    switches: frozenset[str] = frozenset()
+    """For a ``PyTorch`` rule: the options that are on, such as ``amsgrad``."""
 
 
 @dataclass(frozen=True)
 class Clip:
-    """Scale by ``limit / max(norm, limit)``, with one norm over ``weights`` (None: all)."""
+    """Scale by ``min(1, limit / (norm + eps))``, with one norm over ``weights`` (None: all)."""
 
     limit: float
     weights: tuple[str, ...] | None = None
+    eps: float = 0.0
 
 
 @dataclass(frozen=True)

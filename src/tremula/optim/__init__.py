@@ -3,10 +3,16 @@
 from typing import Any
 
 from tremula import plan
-from tremula.optim import adam, adaptive, sgd
+from tremula.optim import adam, adaptive, gradients, pytorch, sgd
 from tremula.optim.common import UpdateRule
 
-_RULES: dict[type, Any] = {plan.SGD: sgd, plan.Adam: adam, plan.Adaptive: adaptive}
+_RULES: dict[type, Any] = {
+    plan.SGD: sgd,
+    plan.Adam: adam,
+    plan.Adaptive: adaptive,
+    plan.PyTorch: pytorch,
+    plan.Gradients: gradients,
+}
 
 
 def implementation(rule: plan.Rule) -> UpdateRule:

@@ -18,6 +18,8 @@ STEADY = Key("coefficients", "steady")
 """Those that change only with the hyper-parameters. The first is the loss scale."""
 PER_STEP = Key("coefficients", "per step")
 """Those that change with each update, such as bias corrections."""
+_ROWS_AHEAD = 256
+_NO_ROWS, _FIRST_STEP = np.empty(0), np.ones(1)
 
 
 class Coefficients:
@@ -37,13 +39,14 @@ class Coefficients:
         self.positions: dict[tuple[int, str], tuple[Key, int]] = {}
         self.sizes = {STEADY: 1, PER_STEP: 0}
         steady = [loss_scale]
-        for group, name, number in self._all(np.ones(1)):
+        for group, name, number in self._all(_FIRST_STEP):
             key = PER_STEP if isinstance(number, np.ndarray) else STEADY
             self.positions[group, name] = (key, self.sizes[key])
             self.sizes[key] += 1
             if key is STEADY:
                 steady.append(float(number))
-        self.steady = torch.tensor(steady, dtype=torch.float32)
+        self.steady = torch.from_numpy(np.array(steady, dtype=np.float32))
+        self._first, self._rows = 0, _NO_ROWS
 
     def of_group(self, group: int, steps: np.ndarray) -> dict[str, Scalar]:
         scaling = Scaling(self.loss_scale, self._divisor)
@@ -55,9 +58,13 @@ class Coefficients:
 
     def per_step(self, first: int, count: int) -> np.ndarray:
         """One row for each of ``count`` updates, from the one numbered ``first``."""
-        steps = np.arange(first, first + count, dtype=np.float64)
-        columns = [number for *_, number in self._all(steps) if isinstance(number, np.ndarray)]
-        return np.stack(columns, axis=1, dtype=np.float32)
+        if not self._first <= first <= self._first + len(self._rows) - count:
+            # Under a scheduler these values serve one call, so at first nothing is made ahead.
+            ahead = _ROWS_AHEAD if len(self._rows) else 0
+            steps = np.arange(first, first + count + ahead, dtype=np.float64)
+            columns = [x for *_, x in self._all(steps) if isinstance(x, np.ndarray)]
+            self._first, self._rows = first, np.array(columns, dtype=np.float32).T.copy()
+        return self._rows[first - self._first :][:count]
 
     def _all(self, steps: np.ndarray) -> Iterator[tuple[int, str, Scalar]]:
         for group in range(len(self.hyper)):
