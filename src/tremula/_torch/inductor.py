@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tremula._torch import versions
+
 ENTRY_SYMBOL = "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_"
 """``void inductor_entry_impl(AtenTensorHandle* inputs, AtenTensorHandle* outputs)``"""
 
-to_handles: Callable[[list[Tensor]], list[Any]] = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
-from_handles: Callable[[list[Any]], list[Tensor]] = (
-    torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
-)
+to_handles = versions.for_compiled_code("_C._aoti.unsafe_alloc_void_ptrs_from_tensors")
+from_handles = versions.for_compiled_code("_C._aoti.alloc_tensors_by_stealing_from_void_ptrs")
 
 SETTINGS = {
     "emulate_precision_casts": True,  # An explicit cast to half must round.
@@ -68,6 +68,7 @@ def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any)
         torch._C._DisableAutocast(),
         warnings.catch_warnings(),
         _rare_collections(),
+        versions.compiling(),
     ):
         warnings.simplefilter("ignore")  # About the graph, which the user did not write.
         return compile_fx(module, list(examples), **options)
@@ -180,4 +181,5 @@ def compile_source(source: str) -> Path:
         cpp_compile_command_flags = codecache.CppPythonBindingsCodeCache.cpp_compile_command_flags
         _get_uncompiled_header = staticmethod(codecache._get_cpp_prefix_header)
 
-    return Path(Library.load(source, needs_vec_isa=True)._name)
+    options = versions.accepted(Library.load_async, needs_vec_isa=True)
+    return Path(Library.load(source, **options)._name)
