@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, fx
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import current_tracer, retrace
 from tremula.errors import CaptureError
-from tremula.graph import Graph, Spec, call, tensors_in, value
+from tremula.graph import Graph, Key, Spec, call, tensors_in, value
 from tremula.ops import random_bits
 from tremula.ops.random_bits import GRID
 from tremula.program import RANDOM, Program, note
@@ -101,6 +102,23 @@ _RULES: dict[Any, Callable[[_Draw, dict[str, Any]], Any]] = {
 }
 
 
+def _parameter_check(op: Any, a: dict[str, Any]) -> tuple[Tensor, str] | None:
+    """What must hold of a distribution whose parameters are tensors, and the error otherwise."""
+    if op is aten.multinomial:
+        weights = a["self"]
+        return ((weights >= 0) & (weights < math.inf)).all() & (weights > 0).any(-1).all(), (
+            "The weights of multinomial are not a distribution: they must be finite, not "
+            "negative, and not all zero. Check what they are computed from."
+        )
+    if op is aten.bernoulli and isinstance(p := a.get("p", a["self"]), Tensor):
+        message = "A probability of bernoulli is not between 0 and 1. Apply a sigmoid to scores."
+        return ((p >= 0) & (p <= 1)).all(), message
+    if op is aten.normal and isinstance(a["std"], Tensor):
+        message = "A standard deviation of normal is negative or NaN. Check its data."
+        return (a["std"] >= 0).all(), message
+    return None
+
+
 def _is_random(node: fx.Node) -> bool:
     # The attention kernel has the tag, but PyTorch chooses it only when there is no dropout.
     return (
@@ -111,11 +129,13 @@ def _is_random(node: fx.Node) -> bool:
 
 def own_random_numbers(program: Program) -> Program:
     streams = itertools.count()
+    assumptions: dict[Key, Tensor] = {}
 
     def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _is_random(node):
             return call(node, args, kwargs)
-        rule = _RULES.get(node.target.overloadpacket)  # type: ignore[union-attr]
+        family = node.target.overloadpacket  # type: ignore[union-attr]
+        rule = _RULES.get(family)
         if rule is None:
             raise CaptureError(
                 f"The random operator {node.target} is not supported. Build the distribution "
@@ -123,10 +143,14 @@ def own_random_numbers(program: Program) -> Program:
                 note(node).source,
             )
         expected = next(tensors_in(value(node)))
-        result = rule(_Draw(streams, expected.shape), bind_arguments(node.target, args, kwargs))
+        arguments = bind_arguments(node.target, args, kwargs)
+        if check := _parameter_check(family, arguments):
+            assumptions[Key("assumption", (node.name, check[1]))] = check[0]
+        result = rule(_Draw(streams, expected.shape), arguments)
         return result if isinstance(result, tuple) else result.to(expected.dtype)
 
-    def transform(graph: Graph) -> Graph:
-        return retrace(graph, apply) if any(map(_is_random, graph.nodes)) else graph
+    def transform(graph: Graph, extra: Callable[[], dict[Key, Tensor]] = dict) -> Graph:
+        return retrace(graph, apply, extra=extra) if any(map(_is_random, graph.nodes)) else graph
 
-    return program.transformed(transform)
+    graph = transform(program.graph, lambda: assumptions)
+    return replace(program, graph=graph, gradient_rules=(*map(transform, program.gradient_rules),))
