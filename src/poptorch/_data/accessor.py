@@ -51,6 +51,8 @@ class AsynchronousDataAccessor:
             rebatched_size is None or _is_count(rebatched_size),
             f"rebatched_size must be None or a positive integer, not {rebatched_size!r}.",
         )
+        if isinstance(sharing_strategy, str):  # From a file of settings.
+            sharing_strategy = SharingStrategy.__members__.get(sharing_strategy, sharing_strategy)
         require(
             sharing_strategy in list(SharingStrategy),
             f"sharing_strategy must be a poptorch.SharingStrategy, not {sharing_strategy!r}.",

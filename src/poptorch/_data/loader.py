@@ -1,12 +1,15 @@
 """DataLoader."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+import multiprocessing
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
-from poptorch._data import partition, rebatch
+from poptorch._data import partition, position, rebatch
 from poptorch._data.accessor import AsynchronousDataAccessor, count_elements
 from poptorch._errors import create_error, require
 from poptorch._logging import logger
@@ -38,6 +41,7 @@ class DataLoader(torch.utils.data.DataLoader):
     """
 
     _accessor: AsynchronousDataAccessor | None = None
+    _resuming = False
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class DataLoader(torch.utils.data.DataLoader):
             "Use DataLoaderMode.AsyncRebatched.",
         )
         partitioned = auto_distributed_partitioning and options.Distributed.numProcesses > 1
-        iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+        iterable = isinstance(dataset, IterableDataset)
         if batch_sampler is not None:
             _check_batch_sampler(batch_size, shuffle, partitioned, rebatched_worker_size)
             batch_size = getattr(batch_sampler, "batch_size", None) or 1
@@ -86,6 +90,10 @@ class DataLoader(torch.utils.data.DataLoader):
         self._drop_incomplete = bool(drop_last)
         self._batches_to_join = 1 if batch_sampler is None else micro_batches
         self._rebatched_size = None
+        self._position: dict[str, Any] = {"epoch": 0, "taken": 0, "start": None}
+        self._async_options = async_options or {}
+        if num_workers and kwargs.get("multiprocessing_context") is None and _forks_by_default():
+            kwargs["multiprocessing_context"] = "fork"
 
         if partitioned:
             dataset, sampler = _partition(dataset, options, combined, bool(shuffle), drop_last)
@@ -122,7 +130,7 @@ class DataLoader(torch.utils.data.DataLoader):
             self._warn_of_short_batch(combined)
 
         if mode != DataLoaderMode.Sync:
-            self._accessor = AsynchronousDataAccessor(self._plain_copy(), **(async_options or {}))
+            self._accessor = AsynchronousDataAccessor(self._plain_copy(), **self._async_options)
         elif async_options or rebatched_worker_size:
             logger.info("DataLoaderMode.Sync does not use async_options or rebatched_worker_size.")
 
@@ -140,6 +148,33 @@ class DataLoader(torch.utils.data.DataLoader):
         if self._accessor is not None:
             self._accessor.terminate()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader has got to, with the random generators that decide what follows."""
+        if self._accessor is not None:
+            return self._accessor._worker.position()
+        return {**self._position, "now": position.read_generators(self), "of": self._identity()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next iterator carry on from a ``state_dict()``. In ``Sync`` mode, this also
+        restores the global generators of PyTorch, NumPy and Python."""
+        if state.get("of") != self._identity():
+            raise create_error(
+                f"This DataLoader has {self._identity()}, but the state is from one with "
+                f"{state.get('of')}. Make the loader as it was then, or start a new epoch."
+            )
+        self._position, self._resuming = dict(state), True
+        if self._accessor is not None:
+            self._accessor.terminate()
+            with torch.random.fork_rng([]):  # The uninterrupted run drew no second seed.
+                self._accessor = AsynchronousDataAccessor(self._plain_copy(), **self._async_options)
+        elif state["now"] is not None:
+            position.write_generators(self, state["now"])
+
+    def _identity(self) -> dict[str, int | None]:
+        sized = not isinstance(self.dataset, IterableDataset) and isinstance(self.dataset, Sized)
+        length = len(self.dataset) if sized else None  # type: ignore[arg-type]
+        return {"elements": length, "combinedBatchSize": self._combined_batch_size}
+
     def __len__(self) -> int:
         if self._rebatched_size:
             items, size = count_elements(self), self._rebatched_size
@@ -150,8 +185,26 @@ class DataLoader(torch.utils.data.DataLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._accessor is not None:
             return iter(self._accessor)
+        resuming, self._resuming = self._resuming, False
+        if resuming:
+            self._restart_workers()
+            if self._position["start"] is not None:
+                return position.replay(self, self._position, self._begin)
+        start = position.read_generators(self)
+        self._position = {"epoch": self._position["epoch"] + 1, "taken": 0, "start": start}
+        return position.Pass(self._begin(), self._position)
+
+    def _restart_workers(self) -> None:
+        """Starting persistent workers draws a seed, but only in the first epoch."""
+        self._iterator = None
+        if self.persistent_workers and self._position["epoch"] > bool(self._position["start"]):
+            now = position.read_generators(self)
+            super().__iter__()
+            position.write_generators(self, now)
+
+    def _begin(self) -> Iterator[Any]:
         if isinstance(self.sampler, partition.ShuffledShare):
-            self.sampler.reshuffle()
+            self.sampler.go_to(self._position["epoch"])
         batches = super().__iter__()
         if self._rebatched_size:
             return rebatch.resize(batches, self._rebatched_size, self._drop_incomplete)
@@ -162,7 +215,7 @@ class DataLoader(torch.utils.data.DataLoader):
     def _plain_copy(self) -> "DataLoader":
         """For the other process, where a subclass's ``__iter__`` must not run a second time."""
         plain = copy.copy(self)
-        plain.__class__ = DataLoader
+        plain.__class__, plain._accessor = DataLoader, None
         return plain
 
     def _warn_of_short_batch(self, combined: int) -> None:
@@ -180,6 +233,12 @@ class DataLoader(torch.utils.data.DataLoader):
                 "accepts. Pad it, or use drop_last=True.",
                 combined,
             )
+
+
+def _forks_by_default() -> bool:
+    """IPU programs expect workers to fork on Linux, which Python's default does not from 3.14."""
+    default = multiprocessing.get_all_start_methods()[0]
+    return sys.platform == "linux" and multiprocessing.get_start_method(True) in (None, default)
 
 
 def _rebatches(mode: DataLoaderMode, drop_last: bool) -> bool:
@@ -204,7 +263,7 @@ def _partition(
 ) -> tuple[partition.Share, partition.ShuffledShare | None]:
     by_hand = "Share the data out yourself, and pass auto_distributed_partitioning=False."
     require(
-        not isinstance(dataset, torch.utils.data.IterableDataset),
+        not isinstance(dataset, IterableDataset),
         f"auto_distributed_partitioning not supported for IterableDataset. {by_hand}",
     )
     require(

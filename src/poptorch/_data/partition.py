@@ -58,11 +58,23 @@ class ShuffledShare(Sampler[int]):
     def __init__(self, length: int, indices: range, used: int, seed: int) -> None:
         """``used`` is the number of elements that all the processes read together."""
         self._length, self._indices, self._used = length, indices, used
-        self._generator = torch.Generator().manual_seed(seed)
-        self._order = torch.arange(length)
-        self._left_over = self._order[:0]
+        self._seed = seed
+        self._start_again()
 
-    def reshuffle(self) -> None:
+    def _start_again(self) -> None:
+        self._generator = torch.Generator().manual_seed(self._seed)
+        self._order = torch.arange(self._length)
+        self._left_over, self._shuffles = self._order[:0], 0
+
+    def go_to(self, epoch: int) -> None:
+        """Take the order of an epoch. They count from 1, and each depends on the one before."""
+        if epoch < self._shuffles:
+            self._start_again()
+        while self._shuffles < epoch:
+            self._reshuffle()
+            self._shuffles += 1
+
+    def _reshuffle(self) -> None:
         order = torch.randperm(self._length, generator=self._generator)
         used_last_time = order[~torch.isin(order, self._left_over)]
         self._left_over = used_last_time[: self._length - self._used]

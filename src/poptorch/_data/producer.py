@@ -43,6 +43,8 @@ class Message(NamedTuple):
     kind: Kind
     pass_number: int
     content: Any = None
+    position: bytes | None = None
+    """A DataLoader's, with a pass's first item and with its end."""
 
 
 class Slots:
@@ -112,6 +114,8 @@ def main(source: Source | Path, settings: Settings, slots: Slots, host: Connecti
             with source.open("rb") as file:
                 source = pickle.load(file)
         assert isinstance(source, Source)
+        if getattr(source.data, "_resuming", False):  # The generators to restore are ours.
+            source.data.load_state_dict(source.data._position)
         _Producer(source, settings, slots, host).run()
     except Exception as error:
         # A DataLoader's handler would raise again for each further worker that dies.
@@ -163,14 +167,19 @@ class _Producer:
                 self._listen()
 
     def _make_pass(self, number: int) -> None:
-        for item in self._source:
+        for count, item in enumerate(self._source):
             self._slots.advance(full=True)
-            self._host.send(Message(Kind.ITEM, number, item))
+            self._host.send(Message(Kind.ITEM, number, item, None if count else self._position()))
             while self._host.poll() or self._must_wait():
                 self._listen()
             if self._wanted > number:
                 return
-        self._host.send(Message(Kind.END, number))
+        self._host.send(Message(Kind.END, number, None, self._position()))
+
+    def _position(self) -> bytes | None:
+        """By value, or each generator's state would take a block of shared memory."""
+        data = self._source.data
+        return pickle.dumps(data.state_dict()) if hasattr(data, "combinedBatchSize") else None
 
     def _must_wait(self) -> bool:
         too_early = self._wanted == NOT_STARTED and not self._settings.early_preload

@@ -55,8 +55,9 @@ class Worker:
             except BaseException:
                 self.stop()
                 raise
-        if self._first.kind is Kind.END:
+        if self._first.kind is Kind.END and not getattr(source.data, "_resuming", False):
             self._fail("The Dataset is empty, or smaller than one batch.")
+        self._position, self._taken = self._first.position, -1
         self._failure = "An error occurred in the data fetcher"
 
     def _start(
@@ -112,10 +113,21 @@ class Worker:
                 self._data_buffers.advance(full=False)
                 self._ask()
             if message.pass_number == self._pass:
+                self._taken += 1
+                if message.position is not None:
+                    self._position, self._taken = message.position, 0
                 if message.kind is Kind.ITEM:
                     return message.content
                 self._ended = True
         raise StopIteration
+
+    def position(self) -> dict[str, Any]:
+        """The DataLoader's ``state_dict()``, had it not read ahead."""
+        assert self._position is not None
+        position = pickle.loads(self._position)
+        if position["start"] is not None:
+            position.update(taken=position["taken"] + self._taken, now=None)
+        return position
 
     def _ask(self) -> None:
         with contextlib.suppress(ConnectionError):  # The next _receive() reports a death.
