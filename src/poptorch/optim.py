@@ -60,6 +60,8 @@ class Optimizer(torch.optim.Optimizer):
     """Its ``read()`` gives the state of the executable that this optimiser last drove."""
     _ipu_state: dict[str, torch.Tensor] | None = None
     _ipu_param: dict[str, torch.Tensor] | None = None
+    _ipu_param_as_read: dict[str, float] | None = None
+    """Tells an edit of ``ipu_param`` from a ``param_groups`` that had moved on since."""
 
     def _initialise(self, arguments: dict[str, Any], **group_defaults: Any) -> None:
         """Sort a constructor's arguments into attributes, and settings for PyTorch's class."""
@@ -83,9 +85,15 @@ class Optimizer(torch.optim.Optimizer):
     def _read_device_state(self) -> None:
         if self.host_state_is_dirty:
             self._ipu_state, self._ipu_param = self._device_state.read()
+            self._ipu_param_as_read = {name: float(x) for name, x in self._ipu_param.items()}
             self.host_state_is_dirty = False
         else:
             logger.debug("Using cached optimiser state dict")
+
+    def _edits(self) -> dict[str, float]:
+        """What the user changed in the ``ipu_param`` that was loaded."""
+        given, read = self._ipu_param or {}, self._ipu_param_as_read
+        return {k: float(x) for k, x in given.items() if read and float(x) != read.get(k)}
 
     def has_state(self) -> bool:
         return self._ipu_state is not None and self._ipu_param is not None
@@ -100,6 +108,7 @@ class Optimizer(torch.optim.Optimizer):
         return {
             "ipu_state": _shallow_copy(self._ipu_state),
             "ipu_param": _shallow_copy(self._ipu_param),
+            "ipu_param_as_read": self._ipu_param_as_read,
             "ipu_version": _STATE_VERSION,
             **super().state_dict(),
         }
@@ -115,6 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         _check_state(state)
         self._ipu_state = _shallow_copy(state["ipu_state"])
         self._ipu_param = _shallow_copy(state["ipu_param"])
+        self._ipu_param_as_read = state.get("ipu_param_as_read")
         self.ipu_state_is_dirty, self.host_state_is_dirty = True, False
         # No parameter group records the loss scale, yet SGD's velocity is a multiple of it.
         scale = (self._ipu_param or {}).get("lossScaling_FLOAT")
@@ -132,7 +142,7 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._read_device_state()
         names = [*self._attributes, "loss_scaling", "variable_attrs", "_ipu_state", "_ipu_param"]
-        own = {name: getattr(self, name) for name in names}
+        own = {name: getattr(self, name) for name in (*names, "_ipu_param_as_read")}
         return super().__getstate__() | own | {"ipu_state_is_dirty": self.has_state()}
 
 

@@ -202,6 +202,72 @@ def test_bad_states_are_refused_and_training_carries_on():
     assert_same_weights(model, reference)
 
 
+TORCH_OPTIMIZERS = [
+    lambda weights: torch.optim.AdamW(weights, lr=0.1),
+    lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9),
+    lambda weights: torch.optim.RMSprop(weights, momentum=0.5, centered=True),
+]
+
+
+@pytest.mark.parametrize("make", TORCH_OPTIMIZERS)
+def test_torch_optimizers_exchange_state_with_eager_pytorch(make):
+    model, reference = twins()
+    optimizer, eager = make(model.parameters()), make(reference.parameters())
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    eager_steps(reference, eager)
+    trainer.load_state_dict(reference.state_dict())
+    optimizer.load_state_dict(copy.deepcopy(eager.state_dict()))
+    for afterwards in (lambda: None, trainer.destroy, lambda: None):
+        trainer(*batch())
+        afterwards()
+        eager_steps(reference, eager)
+        for each in (pickle.loads(pickle.dumps(optimizer)), optimizer):
+            torch.testing.assert_close(each.state_dict()["state"], eager.state_dict()["state"])
+    assert_same_weights(model, reference)
+
+
+def edited(optimizer, prefix, number):
+    state = optimizer.state_dict()
+    names = [name for name in state["ipu_param"] if name.startswith(prefix)]
+    state["ipu_param"].update(dict.fromkeys(names, torch.tensor(number)))
+    return state
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "prefix", "number", "change"),
+    [
+        ("Adam", {"betas": (0.9, 0.99)}, "learningRate", 0.25, {"lr": 0.25}),
+        ("Adam", {"betas": (0.9, 0.99)}, "adamBeta1", 0.5, {"betas": (0.5, 0.99)}),
+        ("SGD", {"weight_decay": 0.1}, "weightDecayScale", 0.95, {"weight_decay": 0.5}),
+        ("SGD", {"momentum": 0.9}, "scaledMomentum", 0.5, {"momentum": 0.5}),
+    ],
+)
+def test_edits_to_ipu_param_are_loaded(kind, settings, prefix, number, change):
+    model, reference = twins()
+    optimizer = getattr(optim, kind)(model.parameters(), lr=0.1, **settings)
+    eager = getattr(torch.optim, kind)(reference.parameters(), lr=0.1, **settings)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(*batch())
+    eager_steps(reference, eager)
+    optimizer.load_state_dict(edited(optimizer, prefix, number))
+    eager.param_groups[0].update(change)
+    trainer(*batch())
+    eager_steps(reference, eager)
+    assert_same_weights(model, reference)
+
+
+def test_an_edit_for_part_of_a_group_is_refused():
+    model, _ = twins()
+    optimizer = optim.Adam(model.parameters(), lr=0.1)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(*batch())
+    optimizer.load_state_dict(edited(optimizer, "learningRate___specific___first", 0.5))
+    with pytest.raises(poptorch.Error, match="learningRate different values"):
+        trainer(*batch())
+    trainer(*batch())
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
 def test_automatic_loss_scaling_resumes_from_its_factor():
     model, _ = twins()
     options = poptorch.Options()

@@ -28,8 +28,9 @@ from tremula.graph import Key, Spec, value
 from tremula.plan import Keep, Output
 from tremula.program import LOSS, Program
 from tremula.runtime.executable import Executable
+from tremula.sdk.state_names import GRADIENT, UPDATED
 
-_GRADIENT, _UPDATED, _LOSS, _SCALE = "Gradient___", "UpdatedVar___", "loss", "finalLossScale"
+_LOSS, _SCALE = "loss", "finalLossScale"
 _MODE_NAMES = {OutputMode.All: "ALL", OutputMode.EveryN: "EVERYN", OutputMode.Final: "FINAL"}
 
 
@@ -95,9 +96,9 @@ class Anchors:
         if name in self._long_names:
             with _blocks.in_any_block():
                 self._found[name] = tensor.detach().clone()
-        if training and tensor.requires_grad and _GRADIENT + name in self._long_names:
+        if training and tensor.requires_grad and GRADIENT + name in self._long_names:
             with _blocks.in_any_block():
-                self._found[_GRADIENT + name] = capture.gradient_of(tensor)
+                self._found[GRADIENT + name] = capture.gradient_of(tensor)
 
     def outputs(self) -> list[Tensor]:
         """What to return from the capture, after the model's own results."""
@@ -132,7 +133,7 @@ class Anchors:
         names = list(self._traced_names)
         if optimizer is not None:
             names += [_LOSS, _SCALE]
-            names += [kind + name for kind in (_GRADIENT, _UPDATED) for name in program.trainable]
+            names += [kind + name for kind in (GRADIENT, UPDATED) for name in program.trainable]
             names += [name for tensors in optimizer.read() for name in tensors]
         return names
 
@@ -170,8 +171,8 @@ class Anchors:
                 continue
             if long == _SCALE:
                 tensor = torch.tensor(loss_scale)
-            elif long.startswith(_UPDATED):
-                (tensor,) = executable.read_state([long.removeprefix(_UPDATED)]).values()
+            elif long.startswith(UPDATED):
+                (tensor,) = executable.read_state([long.removeprefix(UPDATED)]).values()
             else:
                 state = state or {name: x for part in optimizer.read() for name, x in part.items()}
                 tensor = state[long]

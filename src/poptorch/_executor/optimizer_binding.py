@@ -12,6 +12,7 @@ from poptorch._errors import create_error
 from poptorch._executor import optimizer_settings
 from poptorch._executor.optimizer_settings import Settings, Value
 from poptorch._executor.optimizer_state import DeviceState, hyper
+from poptorch._executor.torch_state import TorchState
 from poptorch._logging import logger
 from poptorch.enums import MeanReductionStrategy
 from poptorch.options import Options
@@ -30,6 +31,7 @@ class OptimizerBinding:
         self._settings: Settings
         self._compiled: Settings
         self._group_of: dict[int, int] = {}
+        self._weights: dict[str, torch.Tensor] = {}
         self.optimizer: Any = None
         self._stateful: optim.Optimizer | None = None
         self.set(optimizer)
@@ -66,6 +68,7 @@ class OptimizerBinding:
         if len(members) != len(settings.groups):
             raise create_error("The optimiser's groups have changed. Call setOptimizer() again.")
         grouped = {name for group in members for name in group}
+        self._weights = {name: weights[name] for name in grouped}
         if others := [name for name in weights if name in trainable and name not in grouped]:
             members.append(others)
         self._group_of = {id(weights[n]): i for i, group in enumerate(members) for n in group}
@@ -105,15 +108,22 @@ class OptimizerBinding:
 
     def disconnect(self) -> None:
         self._let_go()
+        if (state := self._torch_state) is not None:
+            self.optimizer.state, state.device = state.fetch(), None
         self._state = None
+
+    @property
+    def _torch_state(self) -> TorchState | None:
+        """A ``torch.optim`` optimiser's state, if it is this executable's. Loading replaces it."""
+        state = self.optimizer.state
+        return state if type(state) is TorchState and state.device is self._state else None
 
     @property
     def out_of_step(self) -> bool:
         """Whether the optimiser has a state that the executable lacks, or has yet to meet it."""
-        optimizer = self._stateful
-        return optimizer is not None and (
-            optimizer.ipu_state_is_dirty or optimizer._device_state is not self._state
-        )
+        if (optimizer := self._stateful) is None:
+            return self._torch_state is None
+        return optimizer.ipu_state_is_dirty or optimizer._device_state is not self._state
 
     @property
     def has_state(self) -> bool:
@@ -121,22 +131,45 @@ class OptimizerBinding:
 
     def bring_in_step(self) -> None:
         optimizer, state = self._stateful, self._state
-        if optimizer is None or state is None:
+        if state is None:
+            return
+        if optimizer is None:
+            self.optimizer.state = TorchState(self.optimizer.state, state, self._weights)
+            self.optimizer.state.send()
             return
         if optimizer._device_state is not state and optimizer.host_state_is_dirty:
             optimizer._read_device_state()  # It was last used with another executable.
         try:
             self.take_loaded_values()
+            if edits := optimizer._edits():
+                self._edit_groups(state.edited_groups(edits))
             if optimizer._ipu_state is not None:
                 state.write(optimizer._ipu_state)
         finally:  # A state that does not fit is dropped, and the model carries on with its own.
             optimizer._device_state = state
             optimizer.ipu_state_is_dirty, optimizer.host_state_is_dirty = False, True
 
+    def _edit_groups(self, changes: list[dict[str, float]]) -> None:
+        optimizer = self.optimizer
+        groups = [*optimizer.param_groups, optimizer.defaults]
+        before = [dict(group) for group in groups]
+        for group, new in zip(groups, changes, strict=False):
+            if betas := group.get("betas"):
+                group["betas"] = (new.pop("beta1", betas[0]), new.pop("beta2", betas[1]))
+            group.update(new)
+        try:
+            self.set(optimizer)
+        except BaseException:
+            for group, old in zip(groups, before, strict=True):
+                group.update(old)
+            raise
+
     def note_update(self) -> None:
         self.optimizer._opt_called = True  # Or a scheduler warns that step() was never called.
         if self._stateful is not None:
             self._stateful.host_state_is_dirty = True
+        elif (state := self._torch_state) is not None:
+            state.behind = True
 
     def fetch_state(self) -> None:
         """Give the optimiser its own copy of the state."""
@@ -210,7 +243,7 @@ class OptimizerBinding:
                     "not run Python optimizer code directly, but compiles its base class's rule.",
                     type(optimizer).__name__,
                 )
-            if optimizer.state:
+            if isinstance(optimizer, optim.Optimizer) and optimizer.state:
                 logger.warning("The state that the optimiser built up on the CPU is not used.")
         first = not self._seen
         own = ("loss_scaling", "variable_attrs", "ipu_state_is_dirty", "host_state_is_dirty")

@@ -21,6 +21,7 @@ from poptorch.options import Options
 from tremula._torch.tracing import is_fake
 from tremula.capture import capture_module
 from tremula.capture.containers import flatten, open_objects
+from tremula.ops.normalization import strided_group_norm
 from tremula.plan import Grouping
 from tremula.program import Program
 from tremula.report import Hint
@@ -82,25 +83,5 @@ class _StridedGroupNorm(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.nn.functional.group_norm, torch.group_norm):
-            func = _strided_group_norm
+            func = strided_group_norm
         return func(*args, **(kwargs or {}))
-
-
-def _strided_group_norm(
-    input: torch.Tensor,
-    num_groups: int,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enabled: bool = True,
-) -> torch.Tensor:
-    def shuffle(tensor: torch.Tensor, axis: int, stride: int) -> torch.Tensor:
-        return (
-            tensor.unflatten(axis, (-1, stride)).transpose(axis, axis + 1).flatten(axis, axis + 1)
-        )
-
-    weight, bias = (None if t is None else shuffle(t, 0, num_groups) for t in (weight, bias))
-    normal = torch.nn.functional.group_norm(
-        shuffle(input, 1, num_groups), num_groups, weight, bias, eps
-    )
-    return shuffle(normal, 1, input.shape[1] // num_groups)
