@@ -87,6 +87,6 @@ def _rounding_casts() -> Iterator[None]:
     with (
         mock.patch.dict(patterns, {key: kept}),
         mock.patch.dict(lowering.lowerings, {cast: lower_and_round}),
-        mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None),
+        mock.patch.object(CppKernel, "cache_dtype_convert"),
     ):
         yield

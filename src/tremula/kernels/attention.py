@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tremula.kernels.cuda import attention as on_gpu
+from tremula.kernels.cuda import checked
 from tremula.kernels.library import Library, kernel_operator
 
 LIBRARY = Library("attention.cpp")
@@ -114,10 +116,12 @@ def attention(*operands: Any) -> tuple[Tensor, Tensor]:
     """The result, and two numbers for each query that give its weights again."""
     query, _, value = operands[:3]
     result = _rows_first(query, value.shape[4])
-    statistics = query.new_empty((*query.shape[:4], 2))
+    statistics = query.new_empty((*query.shape[:4], 2), dtype=torch.float32)
     if not result.numel() or not value.numel():
         return result.zero_(), statistics.zero_()
-    if not query.is_meta:
+    if checked.takes_triton(query):
+        on_gpu.FORWARD((result, statistics), *operands)
+    elif not query.is_meta:
         call = _Call()
         LIBRARY.attend(call.problem(operands), ctypes.byref(call.heads(result)), statistics)
     return result, statistics
@@ -133,10 +137,12 @@ def attention_backward(
     """The gradients of the query, the key, the value and, if ``biased``, the scores."""
     query, _, value = operands[:3]
     found = [_rows_first(x, x.shape[4]) for x in operands[:3]]
-    of_bias = query.new_zeros((*query.shape[:4], value.shape[3]) if biased else 0)
+    of_bias = statistics.new_zeros((*query.shape[:4], value.shape[3]) if biased else 0)
     if not result.numel() or not value.numel():
         return *(x.zero_() for x in found), of_bias
-    if not query.is_meta:
+    if checked.takes_triton(query):
+        on_gpu.BACKWARD((*found, of_bias), gradient, result, statistics, biased, *operands)
+    elif not query.is_meta:
         call = _Call()
         tensors = map(call.heads, (result, gradient, *found, of_bias if biased else None))
         gradients = ctypes.byref(_Gradients(*tensors))

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from tremula.graph import value
 from tremula.kernels.attention import LIBRARY, Attention, Settings
+from tremula.kernels.cuda import attention as cuda
 from tremula.kernels.random_numbers import as_uniform
 from tremula.kernels.rows import (
     BYTE,
@@ -68,8 +71,9 @@ def _factor(node: fx.Node) -> float | None:
 
 
 def _number(x: Any) -> float | None:
-    if isinstance(x, fx.Node) and x.target in _CONSTANTS and not _shape(x) and are_float32(x):
-        x = x.args[-1]
+    if isinstance(x, fx.Node) and x.target in _CONSTANTS and not _shape(x):
+        exact = are_float32(x) or (value(x).is_floating_point() and x.args[-1] in (0, -math.inf))
+        x = x.args[-1] if exact else None
     return x if isinstance(x, int | float) else None
 
 
@@ -111,6 +115,7 @@ class _Form:
 
     settings: dict[str, Any]
     lead: tuple[int, ...]
+    on_gpu: bool = False
     biases: list[fx.Node] = field(default_factory=list)
     visible: fx.Node | None = None
     inverted: bool = False
@@ -119,14 +124,23 @@ class _Form:
     def add_bias(self, bias: fx.Node) -> None:
         """PyTorch turns a Boolean mask into a bias for each layer. The mask itself is cheaper."""
         hides = bias.target is aten.where.self and [*map(_number, bias.args[1:])] == [0, -math.inf]
-        if hides and self.visible is None:
+        if (
+            hides
+            and _is_causal(_source(bias))
+            and self.settings.get("fill", -math.inf) == -math.inf
+        ):
+            self.settings["causal"] = True
+        elif hides and self.visible is None:
             self.visible = _source(bias)
         else:
             self.biases.append(bias)
 
     def match(self, site: Site, nodes: list[fx.Node], result: fx.Node, gain: float) -> Match | None:
         """``nodes`` are the query, the key and the value, and ``gain`` is for each score."""
-        if not are_float32(*nodes, *self.biases) or not all(value(x).numel() for x in nodes):
+        if not are_float32(*nodes) or not all(value(x).numel() for x in nodes):
+            return None
+        deep = max(_shape(nodes[0])[-1], _shape(nodes[2])[-1]) > cuda.DEEPEST
+        if deep if self.on_gpu else not are_float32(*self.biases):
             return None
         lead = (*self.lead, 1, 1)[:2]
         scores = math.prod(lead) * _shape(nodes[0])[-2] * _shape(nodes[2])[-2]
@@ -141,6 +155,7 @@ class _Form:
         shared = [x.before_repetition(lead[0]) for x in (key, values)]
         if shared[0] and shared[1] and _shape(shared[0])[:2] == _shape(shared[1])[:2]:
             key.node, values.node = shared[0], shared[1]
+        result = _unwidened(site, operands, result) if self.on_gpu else result
         output = _merged_heads(site, result, lead) or result
         settings, rank = Settings(**self.settings), len(self.lead)
 
@@ -158,12 +173,53 @@ class _Form:
                 visible = as_scores(~visible if self.inverted else visible)
             biases = [as_scores(bias) for bias in biases]
             bias = sum(biases[1:], biases[0]) if biases else None
-            found = Attention.apply(*heads, bias, visible, seeds, settings)
+            attention = _on_gpu if self.on_gpu else Attention.apply
+            found = attention(*heads, bias, visible, seeds, settings)
             found = found if output is result else found.transpose(2, 3)
             return found.reshape(len(found), *_shape(output))
 
         inputs = [*(x.node for x in operands), self.visible, self.seed, *self.biases]
         return Match(inputs, [output], attend, site.lanes * scores * gain - 5 * CALL)
+
+
+def _is_causal(mask: fx.Node) -> bool:
+    if mask.target is not aten.tril.default or arguments(mask)["diagonal"]:
+        return False
+    return _source(mask).target is aten.ones.default and min(_shape(mask)[-2:]) > 1
+
+
+def _unwidened(site: Site, operands: list[_Operand], result: fx.Node) -> fx.Node:
+    """Capture sees attention in half as a CPU computes it, in float32. Steps over those casts."""
+    last = site.only_user(result)
+    while last and _regroups(last):
+        last = site.only_user(last)
+    casts = []
+    for operand in operands:
+        casts.append(operand.node)
+        while _regroups(casts[-1]) or casts[-1].target is aten.unsqueeze.default:
+            casts[-1] = _source(casts[-1])
+    if last is None or any(node.target is not aten._to_copy.default for node in (last, *casts)):
+        return result
+    types = {value(node).dtype for node in (last, *map(_source, casts))}
+    if types not in ({torch.half}, {torch.bfloat16}):
+        return result
+    for operand, cast in zip(operands, casts, strict=True):
+        operand.node = _source(cast)
+    return last
+
+
+def _on_gpu(*operands: Any) -> Tensor:
+    """NVIDIA's kernels where they mean the same. Their dropout would draw other numbers."""
+    *heads, bias, visible, seeds, settings = operands
+    if seeds is not None or bias is not None or visible is not None:
+        return Attention.apply(*operands)
+    found = F.scaled_dot_product_attention(
+        *(x.flatten(0, 1) for x in heads),
+        is_causal=settings.causal,
+        scale=settings.scale,
+        enable_gqa=heads[0].shape[2] != heads[1].shape[2],
+    )
+    return found.unflatten(0, heads[0].shape[:2])
 
 
 def _merged_heads(site: Site, result: fx.Node, lead: tuple[int, ...]) -> fx.Node | None:
@@ -222,7 +278,7 @@ def _read_scores(site: Site, form: _Form, node: fx.Node) -> list[fx.Node] | None
         elif node.target in (aten.masked_fill.Scalar, aten.where.self) and form.visible is None:
             form.inverted = node.target is aten.masked_fill.Scalar
             fill = _number(a["value" if form.inverted else "other"])
-            if fill is None or (form.biases and fill != -math.inf):
+            if fill is None or ((form.biases or "causal" in settings) and fill != -math.inf):
                 return None
             source, form.visible = a["self"], a["mask" if form.inverted else "condition"]
             form.lead, settings["fill"] = _shape(node)[:-2], fill * settings["scale"]
@@ -252,14 +308,14 @@ def _read_dropout(form: _Form, node: fx.Node, weights: fx.Node) -> bool:
     return False
 
 
-@at(*_SOFTMAXES)
-def _products(site: Site, node: fx.Node) -> Match | None:
+def _products(site: Site, node: fx.Node, on_gpu: bool = False) -> Match | None:
     scores, axis = node.all_input_nodes[0], arguments(node)["dim"]
     rank = len(_shape(node))
     if rank not in (3, 4) or axis % rank != rank - 1 or not are_float32(node):
         return None
     settings = {"scale": 1.0, "boost": 1.0, "key_transposed": True}
-    form = _Form(settings | {"safe": node.target is aten._safe_softmax.default}, _shape(node)[:-2])
+    safe = node.target is aten._safe_softmax.default
+    form = _Form(settings | {"safe": safe}, _shape(node)[:-2], on_gpu)
     if (nodes := _read_scores(site, form, scores)) is None or len(form.lead) not in (1, 2):
         return None
     weights = node
@@ -276,5 +332,12 @@ def _products(site: Site, node: fx.Node) -> Match | None:
 
 ROWS = [
     Row("attention", Stage.FORWARD, _kernel, 5e-6, [LIBRARY]),
-    Row("attention from products", Stage.FORWARD, _products, 5e-6, [LIBRARY]),
+    Row("attention from products", Stage.FORWARD, at(*_SOFTMAXES)(_products), 5e-6, [LIBRARY]),
+    Row(
+        cuda.NAME,
+        Stage.FORWARD,
+        at(*_SOFTMAXES)(partial(_products, on_gpu=True)),
+        5e-6,
+        device="cuda",
+    ),
 ]

@@ -56,8 +56,8 @@ def kernel_operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
     def define(function: Callable[..., Any]) -> Any:
         name = _operators.define(f"{function.__name__}{schema}")
-        _operators.impl(name, function, "CPU")
-        _operators.impl(name, function, "Meta")
+        for device in ("CPU", "CUDA", "Meta"):
+            _operators.impl(name, function, device)
         operator = getattr(torch.ops.tremula_kernels, name).default
         IMPLEMENTATIONS[operator] = function
         return operator

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from tremula.graph import value
 from tremula.kernels import cross_entropy, products, zero_rows
 from tremula.kernels.cross_entropy import CrossEntropy, output_losses
+from tremula.kernels.cuda import output_layer as cuda
 from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
 
 aten = torch.ops.aten
@@ -21,6 +22,9 @@ _RESHAPES = (
     *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.clone.default),
     *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
+_GPU_TYPES = (torch.float32, torch.bfloat16, torch.half)
+_LEAST_GPU_CLASSES = 4096
+"""With fewer, Inductor keeps a row of logits in registers, which is better still."""
 
 Move = Callable[[Tensor], Tensor]
 """Does to any ``[lanes, rows, width]`` what an operator does to the rows of the logits."""
@@ -103,7 +107,7 @@ class _Loss:
     result: fx.Node
 
     @classmethod
-    def at(cls, site: Site, node: fx.Node) -> "_Loss | None":
+    def at(cls, site: Site, node: fx.Node, on_gpu: bool = False) -> "_Loss | None":
         a, result = arguments(node), site.only_user(node)
         scores = value(a["self"])
         if result is None or result.args[1] != 0 or scores.dim() < 2 or not scores.numel():
@@ -114,7 +118,8 @@ class _Loss:
         if found.node.target is not aten._log_softmax.default or not site.only_user(found.node):
             return None
         logits, axis, _ = arguments(found.node).values()
-        if axis % value(logits).dim() != found.axis or not are_float32(logits):
+        types = _GPU_TYPES if on_gpu else (torch.float32,)
+        if axis % value(logits).dim() != found.axis or value(logits).dtype not in types:
             return None
         rest = a["target"], a["weight"], a["ignore_index"], a["reduction"], result
         return cls(_Scores(logits, found.axis), moves, *rest)
@@ -166,6 +171,7 @@ def _cross_entropy(site: Site, node: fx.Node) -> Match | None:
 def _with_layer(
     loss: _Loss,
     moves: Sequence[Move],
+    on_gpu: bool,
     x: Tensor,
     labels: Tensor,
     class_weights: Tensor | None,
@@ -174,8 +180,9 @@ def _with_layer(
 ) -> Tensor:
     summed = loss.reduction != _NONE and len(x) == 1 and class_weights is None
     bias = None if bias is None else bias.flatten()
-    losses = output_losses(_moved(x, moves), weight, bias, labels.flatten(), loss.ignored, summed)
-    return loss.reduce(losses, labels, class_weights)
+    operands = (_moved(x, moves), weight, bias, labels.flatten(), loss.ignored)
+    losses = cuda.output_losses(*operands) if on_gpu else output_losses(*operands, summed)
+    return loss.reduce(losses, labels, class_weights).to(value(loss.result).dtype)
 
 
 def _is_bias(node: Any, scores: _Scores) -> bool:
@@ -186,9 +193,8 @@ def _is_bias(node: Any, scores: _Scores) -> bool:
     return bias.dtype == x.dtype and bias.shape[-1:] == x.shape[-1:] == (bias.numel(),)
 
 
-@at(*_LOSSES)
-def _output_layer(site: Site, node: fx.Node) -> Match | None:
-    if (loss := _Loss.at(site, node)) is None:
+def _output_layer(site: Site, node: fx.Node, on_gpu: bool = False) -> Match | None:
+    if (loss := _Loss.at(site, node, on_gpu)) is None:
         return None
     scores, moves = _origin(site, loss.logits, loss.moves)
     layer, biases = scores.node, []
@@ -207,11 +213,13 @@ def _output_layer(site: Site, node: fx.Node) -> Match | None:
         return None
     if bias is not None and not _is_bias(bias, scores):
         return None
-    if value(layer).dtype not in (torch.float32, torch.bfloat16):
+    if value(layer).dtype not in (_GPU_TYPES if on_gpu else (torch.float32, torch.bfloat16)):
+        return None
+    if on_gpu and (layer not in site.differentiated or value(layer).shape[1] < _LEAST_GPU_CLASSES):
         return None
     # Ignored rows are not known yet. Gathering the others takes four passes over the input.
     saving = loss.saving + 4 * (2 * value(layer).numel() - 4 * value(x).numel()) * BYTE
-    function = partial(_with_layer, loss, moves)
+    function = partial(_with_layer, loss, moves, on_gpu)
     inputs = [x, loss.labels, loss.class_weights]
     return Match(inputs, [loss.result], function, site.lanes * saving - 12 * CALL, [weight, bias])
 
@@ -219,5 +227,18 @@ def _output_layer(site: Site, node: fx.Node) -> Match | None:
 _LIBRARIES = [cross_entropy.LIBRARY, products.LIBRARY, zero_rows.LIBRARY]
 ROWS = [
     Row("cross-entropy", Stage.FORWARD, _cross_entropy, 2e-6, _LIBRARIES[:1]),
-    Row("output layer with cross-entropy", Stage.FORWARD, _output_layer, 5e-6, _LIBRARIES),
+    Row(
+        "output layer with cross-entropy",
+        Stage.FORWARD,
+        at(*_LOSSES)(_output_layer),
+        5e-6,
+        _LIBRARIES,
+    ),
+    Row(
+        cuda.NAME,
+        Stage.FORWARD,
+        at(*_LOSSES)(partial(_output_layer, on_gpu=True)),
+        5e-6,
+        device="cuda",
+    ),
 ]

@@ -1,0 +1,1 @@
+"""Kernels for CUDA GPUs. The ``triton_`` modules import Triton, so they load on first use."""

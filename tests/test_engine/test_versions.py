@@ -1,0 +1,55 @@
+"""Releases of PyTorch other than the newest that is supported."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tremula._torch import inductor, versions
+
+NEWER = """
+import warnings
+import torch
+
+torch.__version__ = "3.0.0"
+del torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always", UserWarning)
+    import poptorch
+
+    options = poptorch.Options()
+    options.Tremula.backend("inductor")
+    for _ in range(2):
+        model, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
+        compiled = poptorch.inferenceModel(model, options)
+        torch.testing.assert_close(compiled(x), model(x))
+        assert compiled.summary().backend == "direct"
+print(*(each.message for each in caught), sep="\\n")
+"""
+
+
+def test_a_newer_release_warns_once_and_runs_direct_if_a_name_has_moved():
+    done = subprocess.run([sys.executable, "-c", NEWER], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("supports PyTorch 2.11 to 2.14, and this is 3.0.0") == 1
+    assert done.stdout.count("has no torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors") == 1
+
+
+def test_this_release_has_every_name():
+    with versions.compiling():
+        assert callable(inductor.to_handles) and callable(inductor.from_handles)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_inductor_rounds_a_cast_to_half(device):
+    """With a GPU's settings, which have Inductor's own rewrites on."""
+
+    def errors(x):
+        return [x - x.half().float(), x - x.bfloat16().float()]
+
+    x = torch.randn(37, device=device)
+    examples = inductor.fake_examples(lambda: [torch.empty(37, device=device)])
+    compiled = inductor.compile_callable(make_fx(errors)(x), examples)
+    torch.testing.assert_close(list(compiled(x)), errors(x), rtol=0, atol=0)
