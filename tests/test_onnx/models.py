@@ -67,6 +67,13 @@ def run(model, inputs, **options):
     return [importer.to_numpy(result.reshape(spec.shape)) for result, spec in pairs]
 
 
+def eagerly(model, inputs):
+    """The outputs of the model as a module."""
+    module = model if isinstance(model, torch.nn.Module) else importer.load(model)
+    results = module(**{name: importer.from_numpy(np.asarray(x)) for name, x in inputs.items()})
+    return [importer.to_numpy(x) for x in (results if isinstance(results, tuple) else [results])]
+
+
 def sgd_step(program, state, inputs, rate=1.0, **plan):
     """The state after one weight update."""
     group = Group(program.trainable, frozenset({"momentum", "weight_decay"}))

@@ -11,6 +11,7 @@ from tests.test_onnx.models import (
     DIRECT,
     assert_same,
     build,
+    eagerly,
     execute,
     normal,
     oracle,
@@ -25,7 +26,10 @@ DIFFERENTIABLE = [name for name, case in CASES.items() if case.differentiable]
 @pytest.mark.parametrize("name", CASES)
 def test_values_match_onnx_runtime(name):
     case = CASES[name]
-    assert_same(run(case.model(), case.inputs), oracle(case.model(), case.inputs))
+    expected = oracle(case.model(), case.inputs)
+    assert_same(run(case.model(), case.inputs), expected)
+    module = importer.load(case.model()).train("training" in name)
+    assert_same(eagerly(module, case.inputs), expected)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import EncodeError
-from onnx import numpy_helper
 
 from popart._errors import popart_exception
 from tremula import files
 from tremula.onnx import ModelError
-from tremula.onnx.internal import ExternalDataError, Place, load_with_places
+from tremula.onnx.internal import (
+    ExternalDataError,
+    Place,
+    load_with_places,
+    save_model,
+    serialize,
+    write_tensors,
+)
 
 PathLike = str | os.PathLike[str]
-_DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 # A model that is passed on as bytes has no folder, so it may refer only to these files.
 _known: set[Path] = set()
@@ -44,15 +48,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise popart_exception(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _write_tensors(
-    stream: BinaryIO, file: Path, tensors: Iterable[onnx.TensorProto]
-) -> dict[str, Place]:
-    places = {}
-    for tensor in tensors:
-        data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-        places[tensor.name] = Place(file, stream.tell(), len(data))
-        stream.write(data)
-    return places
+@contextlib.contextmanager
+def _within_the_size_limit() -> Iterator[None]:
+    try:
+        yield
+    except (EncodeError, ValueError) as error:
+        raise popart_exception(
+            "The model is larger than the 2 GB that ONNX allows. Move its weights out with "
+            "saveInitializersExternally."
+        ) from error
 
 
 @dataclass
@@ -90,29 +94,8 @@ class StoredModel:
 
     def serialize(self) -> bytes:
         """External tensors are references by absolute path, for use within this process."""
-        return self._serialize(self.external, None)
-
-    def _serialize(self, places: Mapping[str, Place], folder: Path | None) -> bytes:
-        model = self.model
-        if places:
-            model = onnx.ModelProto()
-            model.CopyFrom(self.model)
-        for tensor in model.graph.initializer:
-            if place := places.get(tensor.name):
-                for name in _DATA_FIELDS:
-                    tensor.ClearField(name)
-                tensor.data_location = onnx.TensorProto.EXTERNAL
-                location = place.file.relative_to(folder) if folder else place.file
-                entries = {"location": location, "offset": place.offset, "length": place.length}
-                for key, value in entries.items():
-                    tensor.external_data.add(key=key, value=str(value))
-        try:
-            return model.SerializeToString()
-        except (EncodeError, ValueError) as error:
-            raise popart_exception(
-                "The model is larger than the 2 GB that ONNX allows. Move its weights out with "
-                "saveInitializersExternally."
-            ) from error
+        with _within_the_size_limit():
+            return serialize(self.model, self.external, None)
 
     def _initializers(self) -> dict[str, onnx.TensorProto]:
         return {tensor.name: tensor for tensor in self.model.graph.initializer}
@@ -152,7 +135,7 @@ class StoredModel:
     def _store(self, names: list[str], file: Path) -> None:
         tensors = self._initializers()
         with replacing(file) as stream:
-            places = _write_tensors(stream, file, (tensors[name] for name in names))
+            places = write_tensors(stream, file, (tensors[name] for name in names))
         self.external = {n: p for n, p in self.external.items() if n not in places} | places
         _known.add(file)
         _chosen.add(file)
@@ -171,27 +154,6 @@ class StoredModel:
             if not file.is_relative_to(path.parent) or not (file in _chosen or path == self.origin):
                 file = path.with_name(path.name + ".data")
             groups.setdefault(file, []).append(tensors[name])
-        # Two files cannot be replaced in one step. So while its data files change, a model that
-        # exists already refers to a spare copy of the new data.
-        prefix = f".{zlib.crc32(os.fsencode(path.name)):08x}"
-        spares = [path.with_name(f"{prefix}-{number}.spare") for number in (0, 1)]
-        if path.exists() and any(file.exists() for file in groups):
-            # A writer that was killed may have left the model with the first spare.
-            spare = spares[spares[0].exists() and spares[0].name.encode() in path.read_bytes()]
-            self._save_files(path, {spare: [x for group in groups.values() for x in group]})
-        places = self._save_files(path, groups)
-        for spare in set(spares) - set(groups):
-            spare.unlink(missing_ok=True)
+        with _within_the_size_limit():
+            places = save_model(self.model, path, groups, replacing)
         self.external |= {n: p for n, p in places.items() if p.file == self.external[n].file}
-
-    def _save_files(
-        self, path: Path, groups: Mapping[Path, list[onnx.TensorProto]]
-    ) -> dict[str, Place]:
-        places: dict[str, Place] = {}
-        with contextlib.ExitStack() as stack:
-            stream = stack.enter_context(replacing(path))
-            for file, group in groups.items():
-                places |= _write_tensors(stack.enter_context(replacing(file)), file, group)
-            stream.write(self._serialize(places, path.parent))
-            stream.flush()  # A full disk must show before any file is replaced.
-        return places

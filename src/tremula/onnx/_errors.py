@@ -1,5 +1,8 @@
 """The importer's errors. Each names the node or tensor at fault."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
+
 from tremula.errors import TremulaError
 
 
@@ -32,3 +35,21 @@ class NotStaticError(ModelError):
     ) -> None:
         super().__init__(message, source)
         self.tensors = tensors
+
+
+@contextlib.contextmanager
+def collecting(faults: list[ModelError]) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        faults.append(error)
+
+
+def raise_together(faults: Iterable[ModelError]) -> None:
+    """Raises the first fault, if there is one, with the others' messages after its own."""
+    first, *others = list(faults) or [None]
+    if first is not None:
+        if others:
+            first.message, first.source = "\n".join(map(str, (first, *others))), ""
+            first.args = first.message, first.source
+        raise first

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +14,16 @@ from torch import Tensor
 
 from tremula.capture import capture, gradient_of, source
 from tremula.onnx import _schemas as schemas
+from tremula.onnx._checks import check_memory, check_model
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import ModelError
 from tremula.onnx._inputs import bind_inputs
-from tremula.onnx._lowering import Lowering, Step, blaming, constant_of
-from tremula.onnx._node import Node, Value
+from tremula.onnx._lowering import Lowering
+from tremula.onnx._node import Node, Value, constant_of
 from tremula.onnx._operators.elementwise import where
 from tremula.onnx._rewrites import live_steps, rewrite
-from tremula.onnx._structure import describe, initializers, ordered
+from tremula.onnx._step import Step, blaming
+from tremula.onnx._structure import describe, initializers
 from tremula.ops import mark_loss
 from tremula.program import Program
 
@@ -116,7 +117,8 @@ class Graph:
                 found = f"has shape {list(value.shape)}" if isinstance(value, Value) else "is not"
                 raise ModelError(f"The loss must be a tensor of one element, but {loss!r} {found}.")
             after(loss, mark_loss)
-        examples = [torch.zeros(value.shape, dtype=value.dtype) for value in self.inputs.values()]
+        check_memory(self.inputs, self.steps)
+        examples = [value.tensor for value in self.inputs.values()]
         return capture(
             function,
             dict(self.state),
@@ -135,22 +137,6 @@ def _label(step: Step) -> str:
 def flatten(values: Sequence[Any]) -> list[Value]:
     nested = (value if isinstance(value, list) else [value] for value in values)
     return [value for group in nested for value in group if value is not None]
-
-
-def check_model(model: onnx.ModelProto, dialect: Dialect | None = None) -> None:
-    """Raises for what is wrong whatever the shapes: unknown operators, cycles, loose ends."""
-    dialect = dialect or Dialect()
-    graph = model.graph
-    opsets = {**dialect.opsets, **schemas.opsets_of(model)}
-    schemas.check_operators(graph.node, opsets, schemas.functions_of(model.functions), dialect)
-    for items in (graph.input, graph.initializer):
-        for name, count in Counter(item.name for item in items).items():
-            if count > 1:
-                raise ModelError(f"The model defines tensor {name!r} {count} times.")
-    given = {*initializers(graph), *(info.name for info in graph.input)}
-    for node in ordered(graph.node, given):
-        for name in given.intersection(node.output):
-            raise ModelError(f"{describe(node)} makes {name!r}, which is an input or initializer.")
 
 
 def _after_effects(lowering: Lowering, roots: Sequence[Value]) -> Value:
@@ -209,9 +195,21 @@ def lower(
         elif name not in given:
             given[name] = constant_of(proto)
     lowering.scope.update(given)
+    return lower_nodes(lowering, graph.node, variables, initial, outputs, keep)
+
+
+def lower_nodes(
+    lowering: Lowering,
+    nodes: Iterable[onnx.NodeProto],
+    variables: Mapping[str, Value],
+    initial: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    keep: Collection[str] = (),
+) -> Graph:
+    """``lower``, once the inputs and initializers are in the scope."""
     lowering.kept = keep
     with torch.no_grad():
-        values = lowering.nodes(graph.node, [*outputs, *keep])
+        values = lowering.nodes(nodes, [*outputs, *keep])
         named = {name: lowering.read(name) for name in (*variables, *initial, *outputs, *keep)}
         roots = flatten(values)
         if values and isinstance(values[0], Value):
@@ -220,7 +218,15 @@ def lower(
                 named[next(iter(keep))] = values[0]
         roots += flatten(values)
         steps = rewrite(live_steps(lowering.steps, roots), roots)
-    return Graph(variables, values[: len(outputs)], initial, named, steps, dialect, training)
+    return Graph(
+        variables,
+        values[: len(outputs)],
+        initial,
+        named,
+        steps,
+        lowering.dialect,
+        lowering.training,
+    )
 
 
 @dataclass(frozen=True)

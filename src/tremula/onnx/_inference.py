@@ -14,8 +14,8 @@ from tremula.onnx import _schemas as schemas
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import NotStaticError
 from tremula.onnx._inputs import fixed, placeholder
-from tremula.onnx._lowering import Lowering, constant_of
-from tremula.onnx._node import Value
+from tremula.onnx._lowering import Lowering
+from tremula.onnx._node import Value, constant_of
 from tremula.onnx._structure import reads
 
 _LARGEST_CONSTANT = 4096

@@ -9,8 +9,8 @@ import torch
 from onnx import helper
 
 from tremula.onnx._errors import ModelError
-from tremula.onnx._lowering import blaming
 from tremula.onnx._node import Value
+from tremula.onnx._step import blaming
 from tremula.onnx._structure import initializers
 from tremula.onnx._types import NARROW, from_numpy, torch_dtype
 
@@ -46,15 +46,16 @@ def _declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
     ]
 
 
-def _match(info: onnx.ValueInfoProto, shape: Sequence[int], symbols: dict[Any, int]) -> None:
+def match_shape(info: onnx.ValueInfoProto, shape: Sequence[int]) -> dict[Any, int]:
+    """The sizes that an input's shape gives to its symbolic dimensions."""
     declared = _declared_shape(info)
     if declared is None:
-        return
+        return {}
     pairs = list(zip(declared, shape, strict=False))
     if len(declared) != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
         raise ModelError(f"Input {info.name!r} has shape {declared}, not {list(shape)}.")
     # Exporters reuse a symbol for sizes that may differ, so only the operators check them.
-    symbols.update((dim, size) for dim, size in pairs if isinstance(dim, str))
+    return {dim: size for dim, size in pairs if isinstance(dim, str)}
 
 
 def bind_inputs(
@@ -78,7 +79,7 @@ def bind_inputs(
     symbols: dict[Any, int] = {}
     for name, given in inputs.items():
         if given is not None:
-            _match(infos[name], getattr(given, "shape", given), symbols)
+            symbols |= match_shape(infos[name], getattr(given, "shape", given))
     variables = {}
     for name, given in inputs.items():
         shape = getattr(given, "shape", given)

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from tremula.onnx._errors import ExternalDataError, ModelError
+from tremula.onnx._errors import ExternalDataError, ModelError, collecting, raise_together
 from tremula.onnx._structure import all_nodes, subgraphs
 
 Source = onnx.ModelProto | bytes | str | os.PathLike[str]
@@ -31,6 +31,8 @@ def load_model(source: Source) -> onnx.ModelProto:
         return source
     if isinstance(source, bytes):
         return _parse(source, "The data")
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"Expected a path, bytes or a ModelProto, not {type(source).__name__}.")
     return load_with_places(source)[0]
 
 
@@ -39,22 +41,44 @@ def load_with_places(
 ) -> tuple[onnx.ModelProto, dict[str, Place]]:
     """A model, and where its external tensors were. ``trusted`` files may lie anywhere."""
     if isinstance(source, bytes):
-        model, folder = _parse(source, "The data"), None
+        model, path = _parse(source, "The data"), None
     else:
         path = Path(source)
         try:
             data = path.read_bytes()
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the ONNX file {str(path)!r}: {error}") from error
-        model, folder = _parse(data, f"The file {str(path)!r}"), path.parent
-    return model, {
-        tensor.name: _read_external(tensor, folder, trusted)
-        for tensor in tensors_of(model)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
-    }
+        model = _parse(data, f"The file {str(path)!r}")
+    places, faults = {}, list[ModelError]()
+    for tensor in tensors_of(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            with collecting(faults):
+                places[tensor.name] = _read_external(tensor, path, trusted)
+    raise_together(faults)
+    return model, places
+
+
+def without_data(model: onnx.ModelProto, names: Container[str]) -> onnx.ModelProto:
+    """A copy in which these initializers are empty. Clearing a field would free no memory."""
+
+    def fields(proto: Any, omitted: str) -> dict[str, Any]:
+        return {field.name: item for field, item in proto.ListFields() if field.name != omitted}
+
+    copy = onnx.ModelProto(**fields(model, "graph"))
+    copy.graph.CopyFrom(onnx.GraphProto(**fields(model.graph, "initializer")))
+    for tensor in model.graph.initializer:
+        if tensor.name in names:
+            copy.graph.initializer.add(
+                name=tensor.name, data_type=tensor.data_type, dims=tensor.dims
+            )
+        else:
+            copy.graph.initializer.add().CopyFrom(tensor)
+    return copy
 
 
 def _parse(data: bytes, origin: str) -> onnx.ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{origin} is a Git LFS pointer, not a model. Run `git lfs pull`.")
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -84,20 +108,31 @@ def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
-def _read_external(
-    tensor: onnx.TensorProto, folder: Path | None, trusted: Container[Path]
-) -> Place:
+def _locate(location: str, model: Path | None) -> Path:
+    beside_link = Path(os.path.realpath((model.parent if model else Path()) / location))
+    if model is None or beside_link.exists():
+        return beside_link
+    return Path(os.path.realpath(Path(os.path.realpath(model)).parent / location))
+
+
+def _is_beside(file: Path, model: Path) -> bool:
+    """Hugging Face's cache links a model and its data into one other folder."""
+    folders = os.path.realpath(model.parent), Path(os.path.realpath(model)).parent
+    return any(map(file.is_relative_to, folders))
+
+
+def _read_external(tensor: onnx.TensorProto, model: Path | None, trusted: Container[Path]) -> Place:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     subject = f"The external data of tensor {tensor.name!r}, {location!r},"
     try:
-        file = Path(os.path.realpath((folder or Path()) / location))
-        if file not in trusted and folder is None:
+        file = _locate(location, model)
+        if file not in trusted and model is None:
             raise ExternalDataError(
                 f"{subject} cannot be found from a model that is given as bytes. Load the model "
                 "by its path."
             )
-        if file not in trusted and folder and not file.is_relative_to(os.path.realpath(folder)):
+        if file not in trusted and model and not _is_beside(file, model):
             raise ExternalDataError(
                 f"{subject} is outside the model's folder. Copy the data into that folder; "
                 "a link to another folder is refused too."

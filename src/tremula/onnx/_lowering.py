@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -18,70 +18,14 @@ import torch
 from onnx import helper
 from torch import Tensor
 
-from tremula.errors import TremulaError
 from tremula.onnx import _schemas as schemas
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import ModelError, NotStaticError
 from tremula.onnx._limits import MAX_NODES
-from tremula.onnx._node import Node, Value
+from tremula.onnx._node import Node, Value, constant_of
+from tremula.onnx._step import Step, blaming, with_inputs
 from tremula.onnx._structure import check_nesting, describe, initializers, needed, ordered
 from tremula.onnx._table import STANDARD, Row
-from tremula.onnx._types import NARROW, from_proto
-
-_ROW_FAILURES = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-
-
-@contextlib.contextmanager
-def blaming(subject: Callable[[], str]) -> Iterator[None]:
-    """Turns what a row or PyTorch raises into an error that names the node."""
-    try:
-        yield
-    except TremulaError as error:
-        if error.source is None:  # An empty source says that the message names the node.
-            error.source = subject()
-        raise
-    except _ROW_FAILURES as error:
-        raise ModelError(f"Cannot import {subject()}: {error}", source="") from error
-
-
-@dataclass(eq=False)
-class Step:
-    row: Row
-    node: Node
-    inputs: tuple[Value | None, ...]
-    outputs: tuple[Value, ...] = ()
-    guard: Value | None = None
-
-    def operands(self) -> list[Value]:
-        """The values that the step reads at run time."""
-        values = [item for index, item in enumerate(self.inputs) if index not in self.row.static]
-        return [value for value in (*values, self.guard) if value is not None]
-
-    def run(self, read: Callable[[Value], Tensor]) -> Any:
-        """Calls the row with the tensors that ``read`` gives. Returns a tuple of tensors."""
-        arguments: list[Any] = [
-            value and (value.python if index in self.row.static else read(value))
-            for index, value in enumerate(self.inputs)
-        ]
-        for index, name in self.row.static.items():
-            arguments += [None] * (index + 1 - len(arguments))
-            if arguments[index] is None:
-                arguments[index] = self.node.get(name)
-        guard = read(self.guard) if self.guard else None
-        node = replace(self.node, operands=self.inputs, tensors=tuple(arguments), guard=guard)
-        result = self.row.function(node, *arguments)
-        if result is NotImplemented:
-            return result
-        return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
 def _shield(node: Node, guard: Tensor, tensor: Tensor) -> Tensor:
@@ -97,13 +41,11 @@ def _type_of(value: Any) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(value.element_type, value.shape)
 
 
-def constant_of(proto: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
-    element = (proto.values if isinstance(proto, onnx.SparseTensorProto) else proto).data_type
-    return Value(from_proto(proto), narrow=element if element in NARROW else None)
-
-
 class Lowering:
     """The state of one import. Macros build their results with its public methods."""
+
+    eager = False
+    """Whether the model runs as it is lowered: every Value is static, and there are no steps."""
 
     def __init__(
         self,
@@ -149,10 +91,13 @@ class Lowering:
         )
 
     def read(self, name: str) -> Any:
-        if name not in self.scope:
-            raise ModelError(f"The model has no tensor {name!r}, or no shape was given for it.")
-        value = self.scope[name]
-        if isinstance(value, ModelError):
+        try:
+            value = self.scope[name]
+        except KeyError:
+            raise ModelError(
+                f"The model has no tensor {name!r}, or no shape was given for it."
+            ) from None
+        if isinstance(value, Exception):
             raise value
         return value
 
@@ -169,6 +114,14 @@ class Lowering:
         self, function: Callable[..., Any], node: Node, *inputs: Value | None, folds: bool = True
     ) -> tuple[Value, ...]:
         return self.apply(Row(function, folds=folds), node, inputs)
+
+    def emit_once(
+        self, function: Callable[..., Tensor], node: Node, *inputs: Value | None
+    ) -> Value:
+        """``emit``, for work on weights that later runs should not repeat."""
+        if all(value.lasting for value in inputs if value):
+            return node.derived(function, *inputs)
+        return self.emit(function, node, *inputs)
 
     def apply(self, row: Row, node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """All the results of a row, such as the standard one that a dialect's row replaces."""
@@ -263,9 +216,7 @@ class Lowering:
 
     def graph(self, node: Node, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """Inlines a subgraph of ``node``, which sees the tensors around it."""
-        local: dict[str, Any] = {
-            name: constant_of(proto) for name, proto in initializers(graph).items()
-        }
+        local: dict[str, Any] = dict(self._initializers(node, graph))
         names = [info.name for info in graph.input]
         unbound = set(names[len(inputs) :]).difference(local)
         if len(inputs) > len(names) or any(name not in self.scope for name in unbound):
@@ -275,6 +226,9 @@ class Lowering:
         local.update(zip(names, inputs, strict=False))
         with self._inside(node, self.scope.new_child(local), {}):
             return self.nodes(graph.node, [info.name for info in graph.output], node)
+
+    def _initializers(self, node: Node, graph: onnx.GraphProto) -> Mapping[str, Value]:
+        return {name: constant_of(proto) for name, proto in initializers(graph).items()}
 
     def nodes(
         self, protos: Iterable[onnx.NodeProto], outputs: Sequence[str], parent: Node | None = None
@@ -286,42 +240,44 @@ class Lowering:
 
     def node(self, proto: onnx.NodeProto, parent: Node | None = None) -> None:
         """Lowers one node, and puts its outputs in the current scope."""
+        self.count(proto)
+        inputs = [self.read(name) if name else None for name in proto.input]
+        for name, value in zip(proto.input, inputs, strict=True):
+            if name in self.kept and isinstance(value, Value) and value.dtype.is_floating_point:
+                self._tapped.add(value)  # Even a constant has a gradient, unless it is folded.
+        with blaming(lambda: with_inputs(proto, parent, inputs)):
+            node, row = self.resolve(proto, parent)
+            if self.dialect.check and schemas.function_key(proto) not in self.functions:
+                self.dialect.check(node, inputs)
+            self.bind(proto.output, self.apply(row, node, inputs))
+
+    def count(self, proto: onnx.NodeProto) -> None:
         self.visited += 1
         if self.visited > MAX_NODES:
             raise ModelError(
                 f"With loops unrolled and functions inlined, the model passes the limit of "
                 f"{MAX_NODES:,} nodes at {describe(proto)}."
             )
-        inputs = [self.read(name) if name else None for name in proto.input]
-        for name, value in zip(proto.input, inputs, strict=True):
-            if name in self.kept and isinstance(value, Value) and value.dtype.is_floating_point:
-                self._tapped.add(value)  # Even a constant has a gradient, unless it is folded.
-        with blaming(lambda: _with_inputs(proto, parent, inputs)):
-            results = self._lower(proto, parent, inputs)
-            if any(proto.output[len(results) :]):
-                raise ValueError(f"it has {len(results)} outputs, not {len(proto.output)}")
-        self.scope.update(item for item in zip(proto.output, results, strict=False) if item[0])
 
-    def _lower(
-        self, proto: onnx.NodeProto, parent: Node | None, inputs: list[Any]
-    ) -> tuple[Any, ...]:
+    def bind(self, names: Sequence[str], results: Sequence[Any]) -> None:
+        if len(names) > len(results) and any(names[len(results) :]):
+            raise ValueError(f"it has {len(results)} outputs, not {len(names)}")
+        for name, result in zip(names, results, strict=False):
+            if name:
+                self.scope[name] = result
+
+    def resolve(self, proto: onnx.NodeProto, parent: Node | None) -> tuple[Node, Row]:
+        """A node with its attributes checked and read, and the row that computes it."""
         domain = schemas.domain_of(proto)
         version = self.opsets.get(domain, 0)
-        function = self.functions.get(schemas.function_key(proto))
-        row = self.dialect.operators.find(domain, proto.op_type, version)
-        schema = None if function else schemas.find_schema(domain, proto.op_type, version)
-        standard = row is STANDARD.find(domain, proto.op_type, version)
-        if standard and not function and not schema:
-            raise ValueError(f"opset {version} has no such operator")
-        attributes = schemas.read_attributes(proto, schema, strict=standard)
+        if schemas.function_key(proto) in self.functions:
+            row, attributes = _CALL, schemas.read_attributes(proto, None, strict=False)
+        else:
+            found = self.dialect.operators.find(domain, proto.op_type, version)
+            row, attributes = found or _EXPAND, schemas.attributes_of(proto, version, found)
         annotations = dict(parent.annotations) if parent else {}
         annotations.update(item for item in attributes.items() if item[0].startswith("__"))
-        node = Node(proto, version, attributes, annotations, self.training, parent)
-        if self.dialect.check and not function:
-            self.dialect.check(node, inputs)
-        if function:
-            return self._call(node, function, inputs, function.attribute_proto)
-        return self.apply(row, node, inputs) if row else self._expand(node, inputs)
+        return Node(proto, version, attributes, annotations, self.training, parent), row
 
     def _expand(self, node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
         schema = schemas.find_schema(schemas.domain_of(node.proto), node.op_type, node.version)
@@ -331,6 +287,7 @@ class Lowering:
         # ONNX wrote the body, so its nodes have their standard meaning in every dialect.
         dialect, self.dialect = self.dialect, replace(self.dialect, operators=STANDARD, check=None)
         try:
+            node = replace(node, memo={})  # The body depends on the inputs' shapes.
             return self._call(node, body, inputs, schemas.default_attributes(schema))
         finally:
             self.dialect = dialect
@@ -344,20 +301,20 @@ class Lowering:
     ) -> tuple[Any, ...]:
         if len(inputs) > len(function.input):
             raise ValueError(f"it takes {len(function.input)} inputs, not {len(inputs)}")
-        given = {item.name: item for item in (*defaults, *node.proto.attribute)}
+        if "body" not in node.memo:
+            given = {item.name: item for item in (*defaults, *node.proto.attribute)}
+            node.memo["body"] = [schemas.bind_attributes(proto, given) for proto in function.node]
         local = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         pairs = list(zip(function.output, node.proto.output, strict=False))
         with self._inside(node, ChainMap(local), schemas.opsets_of(function)):
-            body = [schemas.bind_attributes(proto, given) for proto in function.node]
-            self.nodes(body, [inner for inner, outer in pairs if outer], node)
+            self.nodes(node.memo["body"], [inner for inner, outer in pairs if outer], node)
             return tuple(self.read(inner) if outer else None for inner, outer in pairs)
 
 
-def _with_inputs(proto: onnx.NodeProto, parent: Node | None, inputs: list[Any]) -> str:
-    shapes = ", ".join(
-        f"{name!r} {str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        for name, value in zip(proto.input, inputs, strict=True)
-        if isinstance(value, Value)
-    )
-    where = describe(proto) + (f" in {parent}" if parent else "")
-    return f"{where} (inputs {shapes})" if shapes else where
+def _call_local(lowering: Lowering, node: Node, *inputs: Any) -> tuple[Any, ...]:
+    function = lowering.functions[schemas.function_key(node.proto)]
+    return lowering._call(node, function, inputs, function.attribute_proto)
+
+
+_CALL = Row(_call_local, macro=True)
+_EXPAND = Row(lambda *_: NotImplemented, macro=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from tremula.onnx._structure import describe
-from tremula.onnx._types import element_type
+from tremula.onnx._types import NARROW, element_type, from_proto
+
+_MOST_KNOWN = 1024
 
 
 @dataclass(eq=False)
@@ -27,6 +29,8 @@ class Value:
     parents: tuple[Value, ...] = field(default=(), repr=False)
     guard: Value | None = field(default=None, repr=False)
     """The run-time condition of the branch that made it."""
+    lasting: bool = False
+    """A constant that depends on no shape either, so that all runs of the model share it."""
 
     @property
     def static(self) -> bool:
@@ -59,6 +63,11 @@ class Value:
         return tuple(sorted(value.name for value in seen if value.name is not None))
 
 
+def constant_of(proto: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+    element = (proto.values if isinstance(proto, onnx.SparseTensorProto) else proto).data_type
+    return Value(from_proto(proto), narrow=element if element in NARROW else None)
+
+
 @dataclass(eq=False)
 class Node:
     proto: onnx.NodeProto
@@ -75,6 +84,8 @@ class Node:
     tensors: tuple[Any, ...] = ()
     guard: Tensor | None = None
     written: set[int] = field(default_factory=set)
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What has been worked out for the node, and serves its next run too."""
 
     @property
     def op_type(self) -> str:
@@ -103,10 +114,29 @@ class Node:
             raise ValueError(f"{attribute} must be one of {list(options)}, not {key!r}")
         return options[key]
 
+    def called(self, operands: Any, tensors: Any, guard: Tensor | None) -> Node:
+        """A copy for one call of its row. ``dataclasses.replace`` takes as long as most rows."""
+        copy = object.__new__(Node)
+        copy.__dict__ = {**vars(self), "operands": operands, "tensors": tensors, "guard": guard}
+        return copy
+
     def known(self, index: int) -> Any:
-        """An input as Python numbers if it is a constant, and otherwise None."""
+        """An input as Python numbers if it is a small constant, and otherwise None."""
         value = self.operands[index] if index < len(self.operands) else None
-        return value.python if value is not None and value.static else None
+        if value is None or not value.static or value.tensor.requires_grad:
+            return None
+        return value.python if value.tensor.numel() <= _MOST_KNOWN else None
+
+    def derived(self, function: Callable[..., Tensor], *constants: Value | None) -> Value:
+        """``function(node, *tensors)``, which is computed only once for lasting constants."""
+        tensors = (value and value.tensor for value in constants)
+        if not all(value.lasting for value in constants if value):
+            return Value(function(self, *tensors))
+        key = function, *constants
+        if key not in self.memo:
+            with torch.inference_mode(False):
+                self.memo[key] = Value(function(self, *tensors), lasting=True)
+        return self.memo[key]
 
     def guarded(self, tensor: Tensor, harmless: int) -> Tensor:
         """Replaces an index or divisor while the node's branch is the one not taken."""

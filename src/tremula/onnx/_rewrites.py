@@ -1,4 +1,4 @@
-"""Put back together the layers that exporters take apart, and pre-pack frozen weights.
+"""Put back together the layers that exporters take apart.
 
 A rule looks at the last step of a pattern and returns one step to take its place. The steps
 that fed it disappear if nothing else reads them.
@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tremula.onnx._lowering import Step
 from tremula.onnx._node import Node, Value
 from tremula.onnx._operators.common import along, listed
 from tremula.onnx._operators.normalization import uses_batch_statistics
+from tremula.onnx._step import Step
 from tremula.onnx._table import STANDARD, Row
 
 
@@ -225,32 +225,29 @@ def _attention(match: _Matcher, product: Any) -> Step:
     return match.fused(attention, query, keys, value, mask)
 
 
+def _folded_weight(node: Node, weight: Tensor, scale: Tensor, variance: Tensor) -> Tensor:
+    factor = scale.double() * (variance.double() + node["epsilon"]).rsqrt()
+    return (weight * along(factor, 0, weight.dim())).to(weight.dtype)
+
+
 def _fold_batch_norm(match: _Matcher, norm: Any) -> Step:
     convolution = match.made_by(norm.inputs[0], "Conv")
     x, weight, *rest = convolution.inputs
     offset = rest[0] if rest else None
     _require(not uses_batch_statistics(norm.node) and norm.node.get("spatial", 1))
     _require(all(value.static for value in (weight, offset or weight, *norm.inputs[1:])))
-    scale, bias, mean, variance = (value.tensor.double() for value in norm.inputs[1:])
-    factor = scale * (variance + norm.node["epsilon"]).rsqrt()
-    folded = weight.tensor * along(factor, 0, len(weight.shape))
-    shift = ((offset.tensor if offset else 0) - mean) * factor + bias
-    constants = (Value(tensor.to(weight.dtype)) for tensor in (folded, shift))
-    return replace(convolution, inputs=(x, *constants), outputs=norm.outputs)
-
-
-def _transpose_weight(match: _Matcher, gemm: Any) -> Step:
-    x, weight, *rest = gemm.inputs
-    _require(gemm.node["transB"] and weight.static and match.readers[weight] == 1)
-    node = replace(gemm.node, attributes={**gemm.node.attributes, "transB": 0})
-    return replace(gemm, node=node, inputs=(x, Value(weight.tensor.t().contiguous()), *rest))
+    scale, bias, mean, variance = norm.inputs[1:]
+    folded = norm.node.derived(_folded_weight, weight, scale, variance)
+    centred = (offset.tensor if offset else 0) - mean.tensor.double()
+    shift = _folded_weight(norm.node, centred, scale.tensor, variance.tensor) + bias.tensor
+    inputs = x, folded, Value(shift.to(weight.dtype))
+    return replace(convolution, inputs=inputs, outputs=norm.outputs)
 
 
 _RULES: list[tuple[str, Callable[[_Matcher, Any], Step]]] = [
     ("Add", _layer_norm),
     ("Add", _linear),
     ("BatchNormalization", _fold_batch_norm),
-    ("Gemm", _transpose_weight),
     ("MatMul", _attention),
     ("Mul", _gelu),
     ("Mul", _silu),

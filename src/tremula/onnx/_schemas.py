@@ -10,6 +10,7 @@ from onnx import AttributeProto, defs, helper
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import ModelError, UnknownOperatorError
 from tremula.onnx._structure import all_nodes, describe
+from tremula.onnx._table import STANDARD, Only, Row
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
@@ -119,6 +120,27 @@ def read_attributes(node: onnx.NodeProto, schema: Any, strict: bool) -> dict[str
     if strict and schema is not None:
         _check(node, schema)
     return {item.name: _python(item) for item in (*default_attributes(schema), *node.attribute)}
+
+
+def attributes_of(node: onnx.NodeProto, version: int, row: Row | None) -> dict[str, Any]:
+    """An operator's attributes and their defaults, from its schema or else from its row."""
+    domain = domain_of(node)
+    schema = find_schema(domain, node.op_type, version)
+    standard = row is STANDARD.find(domain, node.op_type, version)
+    given = read_attributes(node, schema, strict=standard)
+    if schema is not None:
+        return given
+    if row is None or row.attributes is None:
+        if standard:
+            raise ValueError(f"opset {version} has no such operator")
+        return given
+    for name, value in given.items():
+        if name not in row.attributes and not name.startswith("_"):
+            raise ValueError(f"the attribute {name!r} is not supported")
+        if isinstance(only := row.attributes.get(name), Only) and value != only.value:
+            raise ValueError(f"{name}={value!r} is not supported, only {only.value!r}")
+    defaults = row.attributes.items()
+    return {name: item for name, item in defaults if not isinstance(item, Only | None)} | given
 
 
 def _check(node: onnx.NodeProto, schema: Any) -> None:

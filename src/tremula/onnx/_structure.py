@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx
 
-from tremula.onnx._errors import ModelError
+from tremula.onnx._errors import ModelError, raise_together
 from tremula.onnx._limits import MAX_NESTING
 
 
@@ -76,17 +76,22 @@ def ordered(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> list[onnx
             producers[name] = index
     waiting: list[set[int]] = []
     consumers: list[list[int]] = [[] for _ in nodes]
+    missing: dict[str, onnx.NodeProto] = {}
     for index, node in enumerate(nodes):
         names = reads(node)
         for name in names:
             if name not in producers and name not in given:
-                raise ModelError(
-                    f"{describe(node)} reads tensor {name!r}, which is neither an input, "
-                    "an initializer nor the output of a node."
-                )
+                missing.setdefault(name, node)
         waiting.append({producers[name] for name in names if name in producers})
         for producer in waiting[-1]:
             consumers[producer].append(index)
+    raise_together(
+        ModelError(
+            f"{describe(node)} reads tensor {name!r}, which is neither an input, "
+            "an initializer nor the output of a node."
+        )
+        for name, node in missing.items()
+    )
     ready = [index for index, pending in enumerate(waiting) if not pending]
     order = []
     while ready:

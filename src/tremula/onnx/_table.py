@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,15 @@ class Row:
     folds: bool = True
     """False if the result is not a function of the inputs, so is never a constant."""
     macro: bool = False
+    attributes: Mapping[str, Any] | None = None
+    """Where ONNX has no schema for the operator: each attribute's default, None or an ``Only``."""
+
+
+@dataclass(frozen=True)
+class Only:
+    """The one value of an attribute that a row supports."""
+
+    value: Any
 
 
 class Operators:
@@ -38,6 +48,7 @@ class Operators:
         static: tuple[str, ...] = (),
         concrete: bool = False,
         folds: bool = True,
+        attributes: Mapping[str, Any] | None = None,
     ) -> Callable[[Function], Function]:
         """Registers ``function(node, *tensors)``, which returns a tensor or several.
 
@@ -51,13 +62,18 @@ class Operators:
         def register(function: Function) -> Function:
             parameters = list(inspect.signature(function).parameters)[1:] if static else []
             positions = {parameters.index(name): name for name in static}
-            self._add(names, domain, Row(function, since, positions, concrete, folds))
+            found = Row(function, since, positions, concrete, folds, attributes=attributes)
+            self._add(names, domain, found)
             return function
 
         return register
 
     def macro(
-        self, *names: str, domain: str = "", since: int = 1
+        self,
+        *names: str,
+        domain: str = "",
+        since: int = 1,
+        attributes: Mapping[str, Any] | None = None,
     ) -> Callable[[Function], Function]:
         """Registers ``function(lowering, node, *values)``, which runs once, at import time.
 
@@ -66,7 +82,7 @@ class Operators:
         """
 
         def register(function: Function) -> Function:
-            self._add(names, domain, Row(function, since, macro=True))
+            self._add(names, domain, Row(function, since, macro=True, attributes=attributes))
             return function
 
         return register
@@ -88,6 +104,9 @@ class Operators:
 
 
 STANDARD = Operators()
-"""ONNX's own operators. The modules of ``_operators`` fill it."""
+"""ONNX's operators, and ONNX Runtime's. The modules of ``_operators`` fill it."""
 row = STANDARD.row
 macro = STANDARD.macro
+# ONNX Runtime's own domain, which it lets a model use without importing it.
+microsoft_row = functools.partial(row, domain="com.microsoft", since=0, attributes={})
+microsoft_macro = functools.partial(macro, domain="com.microsoft", since=0, attributes={})

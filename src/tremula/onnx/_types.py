@@ -72,7 +72,7 @@ def to_numpy(tensor: Tensor, element: int | None = None) -> np.ndarray:
     """An array of the ONNX type ``element``, by default the tensor's own."""
     bits = getattr(torch, f"int{8 * tensor.element_size()}")
     stored = helper.tensor_dtype_to_np_dtype(element_type(tensor.dtype))
-    array = tensor.detach().contiguous().view(bits).numpy().view(stored)
+    array = tensor.detach().contiguous().view(bits).cpu().numpy().view(stored)
     if element is None:
         return array
     return array.astype(helper.tensor_dtype_to_np_dtype(element), copy=False)

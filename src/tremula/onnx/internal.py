@@ -20,6 +20,7 @@ from tremula.onnx._operators.convolution import convolution
 from tremula.onnx._operators.indexing import gather
 from tremula.onnx._operators.recurrent import lstm
 from tremula.onnx._operators.shapes import pad_constant
+from tremula.onnx._saving import save_model, serialize, write_tensors
 from tremula.onnx._schemas import domain_of, find_schema, has_body, opsets_of
 from tremula.onnx._structure import subgraphs
 from tremula.onnx._types import type_name
@@ -45,10 +46,13 @@ __all__ = [
     "orderable",
     "pad_constant",
     "restored",
+    "save_model",
+    "serialize",
     "signed",
     "subgraphs",
     "tensors_of",
     "type_name",
     "unroll_scan",
     "widened",
+    "write_tensors",
 ]

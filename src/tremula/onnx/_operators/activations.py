@@ -78,11 +78,17 @@ _SOFTMAXES: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-@row(*_SOFTMAXES)
-def softmax(node: Node, x: Tensor) -> Tensor:
-    function, axis = _SOFTMAXES[node.op_type], axis_of(node["axis"], x.dim())
-    if node.version >= 13 or axis == x.dim() - 1:
+def along_axis(
+    function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int, opset: int
+) -> Tensor:
+    axis = axis_of(axis, x.dim())
+    if opset >= 13 or axis == x.dim() - 1:
         return function(x, axis)
     # Earlier opsets treat everything from the axis on as one dimension.
     rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
     return function(rows, 1).reshape(x.shape)
+
+
+@row(*_SOFTMAXES)
+def softmax(node: Node, x: Tensor) -> Tensor:
+    return along_axis(_SOFTMAXES[node.op_type], x, node["axis"], node.version)

@@ -52,7 +52,8 @@ def group_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return torch.group_norm(x, groups, scale, bias, node["epsilon"])
 
 
-@row("LayerNormalization")
+# ONNX Runtime's optimiser writes it into files whose opset is too old to have it.
+@row("LayerNormalization", attributes={"axis": -1, "epsilon": 1e-5, "stash_type": 1})
 def layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
     axis, epsilon = axis_of(node["axis"], x.dim()), node["epsilon"]
     shape = x.shape[axis:]

@@ -23,7 +23,7 @@ def _spread(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
     return along(parameter, axis, x.dim())
 
 
-def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
@@ -45,7 +45,7 @@ def quantize(
         rounded = scaled.round() + offset
         if element in NARROW_RANGES:
             rounded = rounded.clamp(*NARROW_RANGES[element])
-        return _saturate(rounded, dtype)
+        return saturate(rounded, dtype)
 
     return typed(lowering.emit(compute, node, x, scale, zero), element)
 
@@ -62,7 +62,7 @@ def dynamic_quantize(node: Node, x: Tensor) -> tuple[Tensor, ...]:
     low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
     scale = torch.where(high == low, 1.0, (high - low) / 255)
     zero = (-low / scale).clamp(0, 255).round()
-    return _saturate((x / scale).round() + zero, torch.uint8), scale, zero.to(torch.uint8)
+    return saturate((x / scale).round() + zero, torch.uint8), scale, zero.to(torch.uint8)
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
@@ -77,15 +77,31 @@ def _per_axis(parameter: Tensor, axis: int, rank: int) -> Tensor:
 
 def _requantize(total: Tensor, factor: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     real = total.float() * (factor / scale.float().reshape(()))
-    return _saturate(real.round() + zero.float().reshape(()), zero.dtype)
+    return saturate(real.round() + zero.float().reshape(()), zero.dtype)
 
 
-@row("MatMulInteger")
-def matmul_integer(
-    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
-) -> Tensor:
-    # Doubles hold these sums exactly, and have kernels on every device.
-    return (_centred(a, a_zero, -2).double() @ _centred(b, b_zero, -1).double()).int()
+def _factor(node: Node, b: Tensor, zero: Tensor | None) -> Tensor:
+    """Doubles hold the sums exactly, and have kernels on every device."""
+    return _centred(b, zero, -1).double()
+
+
+def _narrowest_factor(node: Node, b: Tensor, zero: Tensor | None) -> Tensor:
+    """So does float32, for most weights."""
+    factor = _factor(node, b, zero)
+    exact = b.dim() > 1 and bool((255 * factor.abs().sum(-2) < 2**24).all())
+    return factor.float() if exact else factor
+
+
+def _times_factor(node: Node, a: Tensor, zero: Tensor | None, factor: Tensor) -> Tensor:
+    return (_centred(a, zero, -2).to(factor.dtype) @ factor).int()
+
+
+@macro("MatMulInteger")
+def matmul_integer(lowering: Lowering, node: Node, a: Value, b: Value, *zeros: Value) -> Value:
+    a_zero, b_zero = (*zeros, None, None)[:2]
+    constant = b.static and (b_zero is None or b_zero.static)
+    factor = lowering.emit_once(_narrowest_factor if constant else _factor, node, b, b_zero)
+    return lowering.emit(_times_factor, node, a, a_zero, factor)
 
 
 @row("ConvInteger")
@@ -98,8 +114,9 @@ def conv_integer(
 @row("QLinearMatMul")
 def quantized_matmul(node: Node, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    total = _times_factor(node, a, a_zero, _factor(node, b, b_zero))
     factor = _per_axis(a_scale.float(), -2, a.dim()) * _per_axis(b_scale.float(), -1, b.dim())
-    return _requantize(matmul_integer(node, a, b, a_zero, b_zero), factor, scale, zero)
+    return _requantize(total, factor, scale, zero)
 
 
 @row("QLinearConv")

@@ -97,7 +97,8 @@ def roi_align(lowering: Lowering, node: Node, x: Value, regions: Value, batches:
 
     def pool(node: Node, x: Tensor, regions: Tensor, batches: Tensor) -> Tensor:
         _, channels, height, width = x.shape
-        table, results = x.movedim(1, 3).reshape(-1, channels), [x.new_zeros(0, *bins, channels)]
+        table = x.movedim(1, 3).reshape(-1, channels).contiguous()
+        results = [x.new_zeros(0, *bins, channels)]
         for samples, members in groups.items():
             chosen = torch.tensor(members)
             starts, lengths = _region_boxes(node, regions.index_select(0, chosen))
@@ -108,11 +109,14 @@ def roi_align(lowering: Lowering, node: Node, x: Value, regions: Value, batches:
             images = node.guarded(batches.long(), 0).index_select(0, chosen)[:, None, None]
             pixels = ((images * height + rows) * width)[..., None, None] + columns[:, None, None]
             weights = (above[..., None, None] * beside[:, None, None]).to(x.dtype)
-            terms = F.embedding(pixels, table) * weights[..., None]
-            # ONNX takes the largest of the weighted corners, not of their sums.
-            results.append(
-                terms.amax((2, 4)) if largest else terms.sum((2, 4)) / math.prod(samples)
+            if largest:  # ONNX takes the largest of the weighted corners, not of their sums.
+                results.append((F.embedding(pixels, table) * weights[..., None]).amax((2, 4)))
+                continue
+            bags, shares = (
+                item.transpose(2, 3).flatten(3).flatten(0, 2) for item in (pixels, weights)
             )
+            sums = F.embedding_bag(bags, table, mode="sum", per_sample_weights=shares)
+            results.append(sums.unflatten(0, (-1, *bins)) / math.prod(samples))
         pooled = torch.cat(results)
         return (pooled[torch.tensor(order)] if len(groups) > 1 else pooled).movedim(3, 1)
 

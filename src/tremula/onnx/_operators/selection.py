@@ -43,6 +43,7 @@ def non_max_suppression(
     overlap_limit: Tensor | None = None,
     score_limit: Tensor | None = None,
 ) -> Tensor:
+    boxes, scores = boxes.detach(), scores.detach()
     first, second = boxes[..., :2], boxes[..., 2:]
     if node["center_point_box"]:
         first, second = first - second / 2, first + second / 2

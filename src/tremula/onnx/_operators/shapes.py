@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tremula.onnx._limits import check_size
-from tremula.onnx._lowering import Lowering, constant_of
-from tremula.onnx._node import Node, Value
+from tremula.onnx._lowering import Lowering
+from tremula.onnx._node import Node, Value, constant_of
 from tremula.onnx._operators.common import axes_of, axis_of, listed, restored, scalar, signed
 from tremula.onnx._table import macro, row
 from tremula.onnx._types import torch_dtype

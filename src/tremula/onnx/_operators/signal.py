@@ -36,10 +36,16 @@ def short_time_fourier(
     node: Node, x: Tensor, step: Any, window: Tensor | None, length: Any
 ) -> Tensor:
     length = scalar(length) or (x.shape[1] if window is None else len(window))
+    x = x.unsqueeze(2) if x.dim() == 2 else x  # As PyTorch's exporter writes a real signal.
     frames = x.unfold(1, length, scalar(step)).transpose(2, 3)
     if window is not None:
         frames = frames * window[:, None]
-    return _transform(frames, None, 2, False, node["onesided"])
+    bins = _transform(frames, None, 2, False, node["onesided"])
+    # Exporters write a phase as atan(imaginary / real), which is NaN for a bin that cancels
+    # exactly. ONNX Runtime's transform leaves a rounding error there, so leave one too.
+    error = bins.detach().abs().amax((2, 3), keepdim=True) * (torch.finfo(x.dtype).eps / 64)
+    cancelled = (bins == 0).all(3, keepdim=True) & (torch.arange(2) == 0)
+    return bins + cancelled * error
 
 
 @row("MelWeightMatrix", concrete=True)

@@ -9,6 +9,8 @@ from tremula.onnx._limits import check_size
 from tremula.onnx._node import Node
 
 AUTO_PADS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+WINDOW = {"auto_pad": "NOTSET", **dict.fromkeys(("dilations", "kernel_shape", "pads", "strides"))}
+"""The attributes, for an operator that has no schema."""
 
 
 def per_axis(node: Node, attribute: str, count: int, default: int) -> list[int]:

@@ -1,0 +1,187 @@
+"""A model that runs many times, with shapes that may differ each time.
+
+A run is a lowering in which every value is a constant, so all of it folds: shapes, branches
+and trip counts may depend on data, and autograd sees ordinary torch calls. What does not depend
+on the inputs (the order of nodes, their attributes, work on frozen weights) is done once, and
+serves the runs and the static Graphs of all shapes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import torch
+
+from tremula.errors import InputError
+from tremula.onnx import _schemas as schemas
+from tremula.onnx._dialect import Dialect
+from tremula.onnx._errors import ModelError
+from tremula.onnx._importer import Graph, flatten, lower_nodes
+from tremula.onnx._lowering import Lowering
+from tremula.onnx._node import Node, Value
+from tremula.onnx._step import Step, blaming, with_inputs
+from tremula.onnx._structure import describe, initializers, needed, ordered, reads, subgraphs
+from tremula.onnx._table import Row
+
+CPU = torch.device("cpu")
+
+
+@dataclass(eq=False)
+class _Call:
+    node: Node
+    row: Row
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    last_reads: list[str]
+    may_last: bool
+    """Whether lasting inputs would give lasting results."""
+    known: tuple[list[Any], tuple[Any, ...]] | None = None
+    """Such inputs, and their results."""
+
+
+@dataclass(eq=False)
+class Network:
+    model: onnx.ModelProto
+    """Checked already. Its initializers' data is not read."""
+    frozen: Mapping[str, Value]
+    outputs: Sequence[str]
+    device: torch.device = CPU
+    dialect: Dialect = field(default_factory=Dialect)
+    training: bool = False
+
+    def __post_init__(self) -> None:
+        self.frozen = {name: _lasting(value, self.device) for name, value in self.frozen.items()}
+        self.opsets = schemas.opsets_of(self.model)
+        self.functions = schemas.functions_of(self.model.functions)
+        self.memo: dict[Any, Any] = {}
+        self._nodes = list(self.model.graph.node)
+
+    def run(self, inputs: Mapping[str, Any]) -> tuple[list[Any], Work]:
+        """The outputs' Values, from those of the inputs and of the other initializers."""
+        run = _Run(self, inputs, eager=True)
+        with contextlib.nullcontext() if self.device == CPU else self.device:
+            return run.nodes(self._nodes, self.outputs), run.work
+
+    def lower(self, inputs: Mapping[str, Any], state: Mapping[str, Value]) -> Graph:
+        """The static Graph. ``inputs`` has placeholders and constants, and ``state`` the former."""
+        variables = {n: x for n, x in inputs.items() if isinstance(x, Value) and not x.static}
+        initial = {name: value.tensor for name, value in state.items()}
+        run = _Run(self, {**inputs, **state}, eager=False)
+        return lower_nodes(run, self._nodes, variables, initial, self.outputs)
+
+
+@dataclass
+class Work:
+    """What a run did."""
+
+    calls: int = 0
+    bytes: int = 0
+
+
+def _lasting(value: Value, device: torch.device) -> Value:
+    if value.tensor.device != device:
+        value = Value(value.tensor.to(device), value.narrow)
+    value.lasting = True
+    return value
+
+
+class _Run(Lowering):
+    def __init__(self, network: Network, given: Mapping[str, Any], eager: bool) -> None:
+        super().__init__(network.opsets, network.functions, network.dialect, network.training)
+        self.eager, self.work = eager, Work()
+        self._network, self._draws = network, 0
+        for info in network.model.graph.input:
+            if info.name not in given and info.name not in network.frozen:
+                self.scope[info.name] = InputError(f"Input {info.name!r} is missing.")
+        self.scope.maps[0].update({**network.frozen, **given})
+
+    def nodes(
+        self, protos: Iterable[onnx.NodeProto], outputs: Sequence[str], parent: Node | None = None
+    ) -> list[Any]:
+        memo, key = (parent or self._network).memo, ("calls", id(protos))
+        if key not in memo:  # Holding the nodes keeps their id from being used again.
+            memo[key] = protos, self._calls(protos, outputs, parent)
+        local = self.scope.maps[0]
+        for call in memo[key][1]:
+            if not self.eager:
+                self.count(call.node.proto)
+            inputs = [self.read(name) if name else None for name in call.inputs]
+            try:
+                self.bind(call.outputs, self._results(call, inputs))
+            except Exception as error:
+                self._blame(error, with_inputs(call.node.proto, parent, inputs))
+            for name in call.last_reads:
+                del local[name]
+        return [self.read(name) for name in outputs]
+
+    def _calls(
+        self, protos: Iterable[onnx.NodeProto], outputs: Sequence[str], parent: Node | None
+    ) -> list[_Call]:
+        unread = initializers(self._network.model.graph)  # No output needs some of them.
+        order = needed(ordered(list(protos), {*self.scope, *unread}), outputs)
+        passing = {name for proto in order for name in proto.output if name}.difference(outputs)
+        calls = []
+        for proto in reversed(order):
+            last_reads = passing.intersection((*reads(proto), *proto.output))
+            passing -= last_reads
+            with blaming(lambda proto=proto: describe(proto)):  # type: ignore[misc]
+                node, row = self.resolve(proto, parent)
+            names = tuple(proto.input), tuple(proto.output)
+            calls.append(_Call(node, row, *names, list(last_reads), not subgraphs(proto)))
+        return calls[::-1]
+
+    def _results(self, call: _Call, inputs: list[Any]) -> tuple[Any, ...]:
+        if call.known is not None and call.known[0] == inputs:
+            return call.known[1]
+        device = self._network.device
+        if call.may_last and all(x is None or getattr(x, "lasting", False) for x in inputs):
+            draws = self._draws
+            # The results outlive the modes that the caller happens to be in.
+            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+                results = self.apply(call.row, call.node, inputs)
+                if self._draws == draws and all(isinstance(x, Value) and x.static for x in results):
+                    call.known = inputs, tuple(_lasting(value, device) for value in results)
+                    return call.known[1]
+        else:
+            results = self.apply(call.row, call.node, inputs)
+        if device != CPU:
+            for value in flatten([x for x in results if isinstance(x, Value | list)]):
+                value.tensor = value.tensor.to(device)
+        return results
+
+    def _record(self, row: Row, node: Node, inputs: tuple[Any, ...]) -> Any:
+        self._draws += not row.folds
+        if not self.eager:
+            return super()._record(row, node, inputs)
+        if any(isinstance(value, list) for value in inputs):
+            raise ValueError("an input is a sequence, not a tensor")
+        tensors = Step(row, node, inputs).run(lambda value: value.tensor)
+        if tensors is NotImplemented:
+            return tensors
+        self.work.calls += 1
+        self.work.bytes += sum(tensor.nbytes for tensor in tensors)
+        first = inputs[0] if inputs and inputs[0] and inputs[0].narrow else None
+        return tuple(
+            Value(x, first.narrow if first and first.dtype == x.dtype else None) for x in tensors
+        )
+
+    def _initializers(self, node: Node, graph: onnx.GraphProto) -> Mapping[str, Value]:
+        key = "initializers", id(graph)
+        if key not in node.memo:
+            with torch.inference_mode(False):
+                found = super()._initializers(node, graph).items()
+                node.memo[key] = graph, {n: _lasting(x, self._network.device) for n, x in found}
+        return node.memo[key][1]
+
+    def _blame(self, error: Exception, subject: str) -> None:
+        bad_data = isinstance(error, IndexError) or any(
+            text in str(error) for text in ("out of bounds", "ZeroDivisionError")
+        )
+        if self.eager and bad_data and not isinstance(error, ModelError | InputError):
+            raise InputError(f"Cannot run {subject}: {error}", source="") from error
+        with blaming(lambda: subject, "run" if self.eager else "import"):
+            raise error
