@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 
-GRADIENT = "Gradient___"
-UPDATED = "UpdatedVar___"
-ACCUMULATOR = "Accum___"
+from tremula.sdk.state_names import ACCUMULATOR, GRADIENT, STATE, STEP, UPDATED
+
 RESTORED = "Restored___"
-STEP = "Step___"
-STATE = ("Accl___", "Accl1___", "Accl2___", "Accl3___")
 LOSS_SCALING = "lossScaling_"
 
 

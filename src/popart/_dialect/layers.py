@@ -12,6 +12,7 @@ from popart._dialect.table import dialect_of, macro, override, refusal, spelled,
 from tremula.onnx import Lowering, Node, Value
 from tremula.onnx.internal import as_type, widened
 from tremula.ops import serial_matmul
+from tremula.ops.normalization import gather_groups, strided_group_norm
 
 
 def _store(node: Node, variable: Tensor, value: Tensor) -> Tensor:
@@ -84,18 +85,14 @@ def group_norm(lowering: Lowering, node: Node, *inputs: Value) -> tuple[Value, .
     if len(inputs[0].shape) < 2 or groups < 1 or inputs[0].shape[1] % groups:
         raise ValueError(f"the channels cannot be split into {groups} groups")
 
-    def regroup(x: Tensor, axis: int, count: int) -> Tensor:
-        if not strided:
-            return x
-        return x.unflatten(axis, (-1, count)).transpose(axis, axis + 1).flatten(axis, axis + 1)
-
     def normalise(node: Node, x: Tensor, *affine: Tensor) -> Tensor:
-        scale, bias = (regroup(as_type(item, x.dtype), 0, groups) for item in affine)
-        result = torch.group_norm(regroup(x, 1, groups), groups, scale, bias, epsilon)
-        return regroup(result, 1, x.shape[1] // groups)
+        scale, bias = (as_type(item, x.dtype) for item in affine)
+        function: Any = strided_group_norm if strided else torch.group_norm
+        return function(x, groups, scale, bias, epsilon)
 
     def statistics(node: Node, x: Tensor) -> tuple[Tensor, Tensor]:
-        rows = widened(regroup(x.detach(), 1, groups)).reshape(len(x) * groups, -1)
+        grouped = gather_groups(x.detach(), 1, groups) if strided else x.detach()
+        rows = widened(grouped).reshape(len(x) * groups, -1)
         variance, mean = torch.var_mean(rows, 1, correction=0)
         return as_type(mean, x.dtype), as_type((variance + epsilon).rsqrt(), x.dtype)
 

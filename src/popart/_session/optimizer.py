@@ -19,6 +19,7 @@ from popart._logging import log
 from popart._optimizers import SGD, Adam, Optimizer, OptimizerValue
 from popart._options import AutomaticLossScalingSettings
 from tremula import optim, plan
+from tremula.sdk.state_names import state_prefixes
 
 _HYPER = {
     "learningRate": "lr",
@@ -53,25 +54,19 @@ def _type(optimizer: Optimizer, name: str) -> torch.dtype | None:
     return _TYPES[kind]
 
 
-def _rule(optimizer: Optimizer) -> tuple[plan.Rule, dict[str, str]]:
-    """The rule, and the prefix of each kind of its state."""
+def _rule(optimizer: Optimizer) -> plan.Rule:
     form, first = optimizer._form, _type(optimizer, "accl1_type")
-    accl, accl1, accl2, accl3 = names.STATE
     if isinstance(optimizer, SGD):
         combined = form["accumulatorAndMomentum"] is SGDAccumulatorAndMomentum.Combined
-        return plan.SGD(combined, first), {"velocity": accl if combined else accl1}
+        return plan.SGD(combined, first)
     decoupled = form["weight_decay_mode"] is WeightDecayMode.Decay
     second = _type(optimizer, "accl2_type")
     if isinstance(optimizer, Adam):
         variant, corrected = _ADAM[form["mode"]]
         scaled = form["scaled_optimizer_state"]
-        rule = plan.Adam(variant, corrected, decoupled, first, second, scaled)
-        return rule, {"mean": accl1, "square": accl2}
+        return plan.Adam(variant, corrected, decoupled, first, second, scaled)
     types = first, second, _type(optimizer, "accl3_type")
-    return (
-        plan.Adaptive(_ADAPTIVE[form["mode"]], form["rmsprop_tf_variant"], decoupled, *types),
-        {"square": accl1, "average": accl2, "velocity": accl3},
-    )
+    return plan.Adaptive(_ADAPTIVE[form["mode"]], form["rmsprop_tf_variant"], decoupled, *types)
 
 
 def _group(weights: Sequence[str], values: Mapping[str, OptimizerValue]) -> plan.Group:
@@ -110,7 +105,7 @@ class Binding:
         self._specific = [name for name in weights if name in optimizer._specifics]
         members = [[name for name in weights if name not in optimizer._specifics]]
         members += [[name] for name in self._specific]
-        rule, prefixes = _rule(optimizer)
+        rule = _rule(optimizer)
         self.plan = plan.Optimizer(
             rule,
             tuple(map(_group, members, self._values())),
@@ -124,7 +119,7 @@ class Binding:
         )
         self.state = {
             prefix + name: (name, slot)
-            for slot, prefix in prefixes.items()
+            for slot, prefix in state_prefixes(rule).items()
             for group in self.plan.groups
             for name in group.weights
             if slot in optim.implementation(rule).slots(rule, group)
