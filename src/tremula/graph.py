@@ -1,5 +1,6 @@
 """Graph: a traced function of named tensors, and the few operations that all passes share."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+
+_set_args = fx.Node.args.fset  # type: ignore[attr-defined]  # Assignment would re-index the node.
 
 
 class Key(NamedTuple):
@@ -55,12 +58,31 @@ def call(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
+@functools.lru_cache(4096)
+def _stem(name: str) -> str:
+    return name.partition(".")[0].strip("_")
+
+
 def add_call(graph: fx.Graph, op: Any, args: Any, kwargs: Any) -> fx.Node:
-    """``graph.call_function``, without its slow search of the arguments for symbolic numbers."""
-    node = graph.create_node("call_function", op)
-    node.args = args
+    """``graph.call_function``, without its slow searches for a name and for symbolic numbers."""
+    node = graph.create_node("call_function", op, name=f"{_stem(op.__name__)}_{len(graph.nodes)}")
+    _set_args(node, args)
     if kwargs:
         node.kwargs = kwargs
+    return node
+
+
+def add_copy(graph: fx.Graph, node: fx.Node, operand: Callable[[fx.Node], fx.Node]) -> fx.Node:
+    """A call like ``node``, which reads ``operand(x)`` in place of each ``x``."""
+    kwargs = node.kwargs and fx.map_arg(node.kwargs, operand)
+    copy = add_call(graph, node.target, fx.map_arg(node.args, operand), kwargs)
+    copy.meta.update(node.meta)
+    return copy
+
+
+def add_input(graph: fx.Graph, like: fx.Node | None = None) -> fx.Node:
+    node = graph.create_node("placeholder", "x", name=f"x_{len(graph.nodes)}")
+    node.meta.update(like.meta if like else {})
     return node
 
 
@@ -155,13 +177,10 @@ class Graph:
         graph, copies, inputs, nodes = fx.Graph(), {}, {}, []
         for node, key in sources.items():
             if node in needed:
-                copies[node] = inputs[key] = graph.placeholder("x")
-                copies[node].meta = dict(node.meta)
+                copies[node] = inputs[key] = add_input(graph, node)
         for node in self.nodes if order is None else order:
             if node in needed and node not in sources:
-                operands: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-                copies[node] = add_call(graph, node.target, *operands)
-                copies[node].meta = dict(node.meta)
+                copies[node] = add_copy(graph, node, copies.__getitem__)
                 nodes.append(copies[node])
         return Graph(
             tuple(nodes),

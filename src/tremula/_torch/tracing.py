@@ -24,7 +24,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tremula._torch.shapes import fake_empty, fake_result
-from tremula.graph import Apply, Graph, Key, Spec, add_call, call, tensors_in, value
+from tremula.graph import Apply, Graph, Key, Spec, add_call, add_input, call, tensors_in, value
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -179,10 +179,13 @@ class Tracer(TorchDispatchMode):
     def input(self, key: Key, spec: Spec) -> Tensor:
         """The input named ``key``, which is made on first use."""
         if key not in self.inputs:
-            with self.below_dispatcher():
-                form = (spec.shape, spec.strides, spec.dtype, self.device)
-                self._add_input(key, fake_empty(self._fake_mode, *form))
+            self._add_input(key, self.empty(spec))
         return self.inputs[key]
+
+    def empty(self, spec: Spec) -> Tensor:
+        """A fake tensor that no node stands for yet."""
+        with torch._C.DisableTorchFunction():
+            return fake_empty(self._fake_mode, spec.shape, spec.strides, spec.dtype, self.device)
 
     def constant(self, tensor: Tensor) -> Tensor:
         """The input that stands for a real tensor, with the value that it has now."""
@@ -223,6 +226,10 @@ class Tracer(TorchDispatchMode):
             self._track(result, add_call(self.graph, op, *operands))
         return result
 
+    def add(self, result: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Add one call, whose fake result is known already."""
+        self._track(result, add_call(self.graph, op, *map_tensors(self.node, (args, kwargs))))
+
     def finish(self, outputs: Mapping[Key, Tensor], prune: bool = True) -> Graph:
         """The Graph that computes ``outputs``. Prune only a graph without in-place operators."""
         return self.finish_at({key: self.node(tensor) for key, tensor in outputs.items()}, prune)
@@ -261,7 +268,7 @@ class Tracer(TorchDispatchMode):
     def _add_input(self, key: Key, tensor: Tensor) -> None:
         self.inputs[key] = tensor
         with self.graph.inserting_before(None):
-            self._input_nodes[key] = self.graph.placeholder("x")
+            self._input_nodes[key] = add_input(self.graph)
         self._track(tensor, self._input_nodes[key])
         self._input_nodes[key].meta["spec"] = Spec.of(tensor)  # Survives t_() and the like.
 

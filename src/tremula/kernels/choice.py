@@ -1,7 +1,7 @@
 """The one pass that picks rows, and runs or rewrites a graph with them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +10,14 @@ from torch import Tensor, fx
 
 from tremula._torch.tracing import Tracer
 from tremula.cache import Cache
-from tremula.graph import Apply, Graph, Key, add_call, ancestors, call, is_view, value
+from tremula.graph import Apply, Graph, Key, Spec, add_call, ancestors, is_view, value
 from tremula.kernels.frozen import frozen_nodes
 from tremula.kernels.library import load_all
 from tremula.kernels.registry import ROWS
 from tremula.kernels.rows import Match, Row, Site, Stage
 from tremula.toolchain import warn_once
 
+Step = fx.Node | Match
 _LEAST_SAVING = 0.0
 _LEAST_TOTAL_SAVING = 200e-6
 """A row that saves a graph less than this is not worth the wait for its library."""
@@ -33,10 +34,12 @@ class Chooser:
     """How many matches each row has had."""
     hindered: bool = False
     """Whether a row was passed over because its library could not be built."""
+    repeats: int = 1
+    """How many layers share the graphs, and so the wait for a row's library."""
 
     def choose(self, stage: Stage, site: Site) -> list[Match]:
         rows = self._rows(stage)
-        found = {row.name: _worthwhile(row, site) for row in rows}
+        found = {row.name: _worthwhile(row, site, self.repeats) for row in rows}
         rows = self._buildable([row for row in rows if found[row.name]])
         candidates = [(row, match) for row in rows for match in found[row.name]]
         claimed: set[fx.Node] = set()
@@ -77,7 +80,7 @@ class Chooser:
         return [row for row in rows if failures.keys().isdisjoint(row.libraries)]
 
 
-def _worthwhile(row: Row, site: Site) -> list[Match]:
+def _worthwhile(row: Row, site: Site, repeats: int) -> list[Match]:
     try:
         found = list(row.find(site))
     except Exception as error:  # A row only gains speed, so its fault must not stop a program.
@@ -89,22 +92,22 @@ def _worthwhile(row: Row, site: Site) -> list[Match]:
         for match in found
         if match.saving > _LEAST_SAVING and not any(x in site.varying for x in match.shared)
     ]
-    total = sum(match.saving for match in matches)
+    total = repeats * sum(match.saving for match in matches)
     return matches if total > _LEAST_TOTAL_SAVING or not row.libraries else []
 
 
-def _order(graph: Graph, matches: Iterable[Match]) -> list[fx.Node | Match] | Match:
+def _order(graph: Graph, matches: Iterable[Match]) -> list[Step] | Match:
     """The steps that are still needed, as near to their old order as can run.
 
     Two matches can each need a result of the other. Then this returns one, to be given up.
     """
     makers = {node: match for match in matches for node in match.outputs}
 
-    def needs(step: fx.Node | Match) -> list[fx.Node | Match]:
+    def needs(step: Step) -> list[Step]:
         nodes = step.operands if isinstance(step, Match) else step.all_input_nodes
         return [makers.get(node, node) for node in nodes if node.op != "placeholder"]
 
-    needed: set[fx.Node | Match] = set()
+    needed: set[Step] = set()
     work = [makers.get(node, node) for node in graph.outputs.values()]
     while work:
         if (step := work.pop()) not in needed:
@@ -112,7 +115,7 @@ def _order(graph: Graph, matches: Iterable[Match]) -> list[fx.Node | Match] | Ma
             work += needs(step)
     # A match runs where its last output did, unless something wants another of them sooner.
     last = {makers.get(node, node): position for position, node in enumerate(graph.nodes)}
-    done: dict[fx.Node | Match, None] = {}
+    done: dict[Step, None] = {}
     for start in sorted(needed.intersection(last), key=last.__getitem__):
         path = {} if start in done else {start: iter(needs(start))}
         while path:
@@ -127,25 +130,26 @@ def _order(graph: Graph, matches: Iterable[Match]) -> list[fx.Node | Match] | Ma
     return list(done)
 
 
-def run(
-    graph: Graph,
-    matches: Iterable[Match],
-    inputs: Mapping[Key, Any],
-    apply_match: Callable[[Match, list[Any], list[Any]], Sequence[Any]],
-    apply: Apply = call,
-) -> dict[Key, Any]:
-    """As ``Graph.run``, with ``apply_match(match, inputs, shared)`` computing the matches."""
-    values: dict[Any, Any] = {None: None} | {n: inputs[key] for key, n in graph.inputs.items()}
+def steps_of(graph: Graph, matches: Iterable[Match]) -> list[Step]:
     steps = _order(graph, matches)
     assert not isinstance(steps, Match)
+    return steps
+
+
+def run(
+    steps: Iterable[Step],
+    values: dict[Any, Any],
+    apply_match: Callable[[Match, list[Any], list[Any]], Sequence[Any]],
+    apply: Apply,
+) -> None:
+    """Add the steps' results to ``values``. ``apply_match(match, inputs, shared)`` runs a match."""
     for step in steps:
         if isinstance(step, Match):
-            given = ([values[node] for node in nodes] for nodes in (step.inputs, step.shared))
+            given = ([x and values[x] for x in nodes] for nodes in (step.inputs, step.shared))
             values.update(zip(step.outputs, apply_match(step, *given), strict=True))
-            continue
-        operands: Any = fx.map_arg((step.args, step.kwargs), values.__getitem__)
-        values[step] = apply(step, operands[0], dict(operands[1]))
-    return {key: values[node] for key, node in graph.outputs.items()}
+        else:
+            operands: Any = fx.map_arg((step.args, step.kwargs), values.__getitem__)
+            values[step] = apply(step, operands[0], dict(operands[1]))
 
 
 def call_match(match: Match, *operands: Tensor | None) -> Sequence[Tensor]:
@@ -159,16 +163,18 @@ def _spliced(graph: Graph, matches: Sequence[Match], device: torch.device) -> Gr
 
     def copy(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
         new = add_call(tracer.graph, node.target, args, kwargs)
-        new.meta = dict(node.meta)
+        new.meta.update(node.meta)
         return new
 
     def trace(match: Match, inputs: list[Any], shared: list[Any]) -> list[fx.Node]:
-        operands = [node and value(node) for node in (*inputs, *shared)]
-        for node in filter(None, (*inputs, *shared)):
-            tracer.bind(value(node), node)
+        # New fake tensors, because copies of one node share theirs.
+        fakes = {x: tracer.empty(Spec.of(value(x))) for x in filter(None, (*inputs, *shared))}
+        for node, fake in fakes.items():
+            tracer.bind(fake, node)
         tracer.note = match.outputs[0].meta["note"]
-        return [tracer.node(x) for x in call_match(match, *operands)]
+        return [tracer.node(x) for x in call_match(match, *map(fakes.get, (*inputs, *shared)))]
 
     with tracer.active(gradients=False):
-        inputs = {key: tracer.node(x) for key, x in tracer.inputs.items()}
-        return tracer.finish_at(run(graph, matches, inputs, trace, copy))
+        values = {node: tracer.node(tracer.inputs[key]) for key, node in graph.inputs.items()}
+        run(steps_of(graph, matches), values, trace, copy)
+        return tracer.finish_at({key: values[node] for key, node in graph.outputs.items()})

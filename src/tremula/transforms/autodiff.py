@@ -1,16 +1,15 @@
 """Traces one segment's forward and backward pass over a chunk of micro-batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tremula._torch.tracing import DATA_DEPENDENT
-from tremula.errors import CaptureError
 from tremula.graph import Key, Spec, value
 from tremula.plan import Grouping, Keep
 from tremula.program import LOSS, RANDOM
+from tremula.transforms.calls import differentiate, laid_out_as
 from tremula.transforms.coefficients import STEADY
 from tremula.transforms.fuse import catch_up
 from tremula.transforms.lanes import Laned, Value, like, unwrap
@@ -54,10 +53,10 @@ class SegmentPass:
         names = [key.name for key in graph.inputs if key.kind == "state"]
         with self._builder.tracer.noting(Origin.FORWARD):
             self._state = self._builder.whole_state(names)
-            self._results = self._lowering.run(graph, self._load)
-            for key, result in self._results.items():
-                if key != LOSS:
-                    self._store(key, like(result, unwrap(result).detach()))
+            self._results = self._lowering.run(graph, self._load, self._segment.differentiated)
+        for key, result in self._results.items():
+            if key != LOSS:
+                self._store(key, like(result, unwrap(result).detach()))
 
     def backward(self) -> dict[str, Tensor]:
         """Returns the weights' gradients: scaled, and summed over the lanes."""
@@ -72,14 +71,15 @@ class SegmentPass:
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if seeds and leaves:
             outputs, cotangents = zip(*seeds, strict=True)
-            found = _differentiate(outputs, [*leaves.values()], cotangents)
+            with builder.tracer.noting(Origin.BACKWARD):
+                found = differentiate(outputs, [*leaves.values()], cotangents)
         gradients = {}
         with torch.no_grad():
             for (key, leaf), gradient in zip(leaves.items(), found, strict=True):
                 gradient = torch.zeros_like(leaf) if gradient is None else gradient
                 if key.kind == "cut":
                     cotangent = Key("cotangent", (key.name, self._index))
-                    builder.outputs[cotangent] = _with_strides_of(leaf, gradient)
+                    builder.outputs[cotangent] = laid_out_as(Spec.of(leaf), gradient)
                     continue
                 gradient = self._undo_extra_scale(gradient, shrink)
                 if key.kind == "state":
@@ -158,7 +158,7 @@ class SegmentPass:
         if key.kind == "cut":
             # Compiled routines exchange tensors of their own, not views of what they were given.
             x = unwrap(result)
-            builder.outputs[key] = _with_strides_of(x, x)
+            builder.outputs[key] = laid_out_as(Spec.of(x), x)
             self._crossings[key] = Crossing(
                 Spec.of(builder.outputs[key]), isinstance(result, Laned)
             )
@@ -190,22 +190,3 @@ class SegmentPass:
             self._builder.store(key, total + grid.sum(0, dtype=total.dtype))
         else:
             self._builder.store(key, grid if keep is Keep.ALL else grid[-1])
-
-
-def _differentiate(
-    outputs: Sequence[Tensor], leaves: Sequence[Tensor], cotangents: Sequence[Tensor]
-) -> tuple[Tensor | None, ...]:
-    try:
-        return torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
-    except DATA_DEPENDENT as error:
-        raise CaptureError(
-            f"The backward pass needs {error.func}, whose result has no static shape. Replace "
-            "indexing by a mask with torch.where(), or detach() what needs no gradient."
-        ) from None
-
-
-def _with_strides_of(model: Tensor, x: Tensor) -> Tensor:
-    """``x``, dense, and with its axes in the order in memory that ``model`` has."""
-    order = sorted(range(model.dim()), key=lambda axis: -(model.stride()[axis] or 2**62))
-    dense = x.permute(order).contiguous()
-    return dense.permute([order.index(axis) for axis in range(model.dim())])

@@ -1,32 +1,31 @@
 """Replays a Program's graph on lanes, as ordinary differentiable torch calls.
 
-Most operators vectorise as they are. The table holds our own primitives, and the operators
+Most operators vectorise as they are. The tables hold our own primitives, and the operators
 for which PyTorch's rule is missing or slow.
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import Tracer
-from tremula.graph import Graph, Key, call, descendants, value
+from tremula._torch.tracing import Tracer, real_tensors
+from tremula.graph import Graph, Key, ancestors, call, descendants, value
 from tremula.kernels import choice
 from tremula.kernels.choice import Chooser
+from tremula.kernels.elementwise.recomputation import recomputed
 from tremula.kernels.rows import Match, Site, Stage
 from tremula.ops import primitives
-from tremula.ops.recurrence import RECURRENCE, unrolled
 from tremula.program import RANDOM, Program, passes_gradient
-from tremula.transforms import indexing, replicas
+from tremula.transforms import indexing, layers, replicas
+from tremula.transforms.calls import Form, Passes, trace_passes
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
-
-aten = torch.ops.aten
-_ONE_ROW = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+from tremula.transforms.outline import Layer, outline
+from tremula.transforms.recompute import Origin
 
 
 class Lowering:
@@ -41,8 +40,16 @@ class Lowering:
         self.program, self.lanes, self.tracer = program, lanes, tracer
         self.watched: dict[int, Value] = {}
         self._chooser, self._random = chooser, random
+        self._traced: dict[Hashable, Passes] = {}
 
-    def run(self, graph: Graph, load: Callable[[Key], Value]) -> dict[Key, Value]:
+    def run(
+        self,
+        graph: Graph,
+        load: Callable[[Key], Value],
+        differentiated: Collection[Key] | None = None,
+    ) -> dict[Key, Value]:
+        """``differentiated`` has the outputs that a gradient comes back to: by default, all."""
+
         def typed(key: Key) -> Value:
             if key in graph.constants:
                 x: Value = self.tracer.constant(graph.constants[key])
@@ -52,7 +59,70 @@ class Lowering:
 
         inputs = {key: typed(key) for key in graph.inputs}
         matches = self._chooser.choose(Stage.FORWARD, self._site(graph, inputs))
-        return choice.run(graph, matches, inputs, self._apply_match, self._apply)
+        ends = [
+            n for k, n in graph.outputs.items() if differentiated is None or k in differentiated
+        ]
+        wanted = ancestors(ends, passes_gradient)
+        weights = {n for k, n in graph.inputs.items() if k.kind in ("state", "constant")}
+        values = {node: inputs[key] for key, node in graph.inputs.items()}
+        steps = choice.steps_of(graph, matches)
+        for layer in outline(graph, steps, self.program.gradient_rules, wanted):
+            if layer.copies > 1:
+                self._call(layer, values, weights, wanted)
+            else:
+                choice.run(layer.steps, values, self._apply_match, self._apply)
+        return {key: values[node] for key, node in graph.outputs.items()}
+
+    def passes(
+        self,
+        function: Callable[["Lowering", list[Value]], Sequence[Value]],
+        forms: Sequence[Form],
+        copies: int = 1,
+    ) -> Passes:
+        """Trace ``function`` apart, with its own Lowering. It will run in ``copies`` places."""
+
+        def traced(tracer: Tracer, operands: list[Value]) -> Sequence[Value]:
+            inner = Lowering(self.program, self.lanes, tracer, self._chooser, self._random)
+            return function(inner, operands)
+
+        def with_less_stash(joint: Graph) -> Graph:
+            forward = {node for node in joint.nodes if node.meta["note"] is Origin.FORWARD}
+            fuses = self._chooser.enabled and self.tracer.device.type == "cpu"
+            return recomputed(joint, forward, copies) if fuses else joint
+
+        return trace_passes(traced, forms, self.tracer.device, with_less_stash)
+
+    def _call(
+        self,
+        layer: Layer,
+        values: dict[fx.Node, Value],
+        weights: Collection[fx.Node],
+        wanted: Collection[fx.Node],
+    ) -> None:
+        def function(inner: Lowering, operands: list[Value]) -> list[Value]:
+            own = dict(zip(layer.inputs, operands, strict=False))
+            numbers = dict(zip(layer.numbers, operands[len(own) :], strict=True))
+
+            def apply(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                if node in numbers:
+                    return self.lanes.map(node.target.overloadpacket.Tensor, args[0], numbers[node])
+                return inner._apply(node, args, kwargs)
+
+            choice.run(layer.steps, own, inner._apply_match, apply)
+            return [own[x] if x in wanted else _detached(own[x]) for x in layer.outputs]
+
+        operands = [*map(values.__getitem__, layer.inputs), *map(self._number, layer.numbers)]
+        nodes = (*layer.inputs, *layer.numbers)
+        forms = tuple(Form.of(x, node in weights) for x, node in zip(operands, nodes, strict=True))
+        if (passes := self._traced.get((layer.signature, forms))) is None:
+            passes = self.passes(function, forms, layer.copies)
+            self._traced[layer.signature, forms] = passes
+        values.update(zip(layer.outputs, passes(operands), strict=True))
+
+    def _number(self, node: Any) -> Tensor:
+        with real_tensors():
+            number = torch.tensor(node.args[1], dtype=value(node.args[0]).dtype, device="cpu")
+        return self.tracer.constant(number)
 
     def _site(self, graph: Graph, inputs: Mapping[Key, Value]) -> Site:
         def having(quality: Callable[[Value], bool]) -> list[fx.Node]:
@@ -88,98 +158,8 @@ class Lowering:
         return result
 
 
-def _joined(lanes: Lanes, function: Callable[..., Tensor], *values: Value) -> Value:
-    """Apply ``function`` with the lanes joined to its operands' batch axis."""
-    if not laned_in(values):
-        return function(*values)
-    result = function(*(lanes.spread(x).flatten(0, 1) for x in values))
-    return Laned(result.unflatten(0, (lanes.count, -1)))
-
-
-def _convolution(lowering: Lowering, /, node: fx.Node, input: Value, **rest: Any) -> Value | None:
-    if laned_in(rest):
-        return None
-
-    def convolve(x: Tensor) -> Tensor:
-        settings = dict(rest)
-        if sequence := x.dim() == 3:  # As an image of one row, so that its channels can be last.
-            x, settings["weight"] = x.unsqueeze(2), rest["weight"].unsqueeze(2)
-            settings |= {name: [first, *rest[name]] for name, first in _ONE_ROW.items()}
-        x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-        y = torch.convolution(x, **settings)
-        return y.squeeze(2) if sequence else y
-
-    return _joined(lowering.lanes, convolve, input)
-
-
-def _group_norm(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value] | None:
-    if laned_in((a["weight"], a["bias"])) or not _only_first_result_used(node):
-        return None
-
-    def normalise(x: Tensor) -> Tensor:
-        return torch.group_norm(x, a["group"], a["weight"], a["bias"], a["eps"])
-
-    return (_joined(lowering.lanes, normalise, a["input"]),)
-
-
-def _fixed_batch_norm(lowering: Lowering, /, node: fx.Node, input: Value, **a: Any) -> Any:
-    operands = (a["running_mean"], a["running_var"], a["weight"], a["bias"])
-    if laned_in(operands):
-        return (lowering.lanes.map(_normalise, input, *operands, a["eps"]),)
-    return (_joined(lowering.lanes, lambda x: F.batch_norm(x, *operands, eps=a["eps"]), input),)
-
-
-def _normalise(
-    x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-) -> Tensor:
-    shape = (-1, *[1] * (x.dim() - 2))
-    scale = (variance + eps).rsqrt()
-    y = (x - mean.view(shape)) * (scale if weight is None else scale * weight).view(shape)
-    return (y if bias is None else y + bias.view(shape)).to(x.dtype)
-
-
-def _batch_norm(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value, ...]:
-    x, weight, bias, eps = a.values()
-    dtype = value(node)[1].dtype
-    if not laned_in((x, weight, bias)):
-        weight, bias = (None if t is None else t.to(dtype) for t in (weight, bias))
-        y, mean, inverse = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
-        return y, mean.to(dtype), (inverse.to(dtype) ** -2 - eps).clamp(min=0)
-
-    def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:
-        axes, wide = [0, *range(2, x.dim())], x.to(dtype)
-        mean = wide.mean(axes, keepdim=True)
-        variance = (wide - mean).square().mean(axes)
-        y = _normalise(wide, mean.flatten(), variance, weight, bias, eps)
-        return y.to(x.dtype), mean.flatten(), variance
-
-    return lowering.lanes.map(normalise, x, weight, bias)
-
-
-def _attention(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value]:
-    """Capture records the CPU's kernel. Let PyTorch choose again, for this device."""
-    operands = [a["query"], a["key"], a["value"]]
-    if a["attn_mask"] is not None:
-        batch = value(node)[0].shape[0]
-
-        def widen(mask: Tensor) -> Tensor:
-            mask = mask.reshape(*[1] * (4 - mask.dim()), *mask.shape)
-            return mask.expand(batch, -1, -1, -1)
-
-        operands.append(lowering.lanes.map(widen, a["attn_mask"]))
-
-    def attend(query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        options = {"scale": a["scale"], "enable_gqa": query.shape[1] != key.shape[1]}
-        return F.scaled_dot_product_attention(
-            query, key, values, mask, is_causal=a["is_causal"], **options
-        )
-
-    return (_joined(lowering.lanes, attend, *operands),)
+def _detached(x: Value) -> Value:
+    return like(x, unwrap(x).detach())
 
 
 def _with_gradient(lowering: Lowering, /, node: fx.Node, **a: Any) -> tuple[Value, ...]:
@@ -228,18 +208,12 @@ def _on_lanes(rule: Callable[..., Any]) -> Callable[..., Any]:
     return lambda lowering, /, node, **a: rule(lowering.lanes, node, a)
 
 
-def _only_first_result_used(node: fx.Node) -> bool:
-    return all(user.args[1] == 0 for user in node.users)
-
-
 _RULES: dict[Any, Callable[..., Any]] = {
-    aten.convolution.default: _convolution,
-    aten.native_group_norm.default: _group_norm,
-    aten.native_batch_norm.default: _fixed_batch_norm,
-    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
-    **{op: _on_lanes(rule) for op, rule in (indexing.RULES | replicas.RULES).items()},
-    primitives.batch_norm.default: _batch_norm,
-    RECURRENCE: _on_lanes(lambda lanes, _, a: lanes.map(unrolled, *a.values())),
+    **{
+        op: _on_lanes(rule)
+        for rules in (layers, indexing, replicas)
+        for op, rule in rules.RULES.items()
+    },
     primitives.with_gradient.default: _with_gradient,
     primitives.host_call.default: _host_call,
     primitives.watch.default: _watch,

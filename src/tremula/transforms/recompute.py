@@ -12,9 +12,10 @@ _HOST_CALL = primitives.host_call.default
 
 
 class Origin(enum.Enum):
-    """The note on each node of the forward pass, in a graph of both passes."""
+    """The note on a node in a graph of both passes. What stores their results has none."""
 
     FORWARD = enum.auto()
+    BACKWARD = enum.auto()
     SNAPSHOT = enum.auto()
     """A copy of what the forward pass overwrites, which the backward pass cannot make again."""
 

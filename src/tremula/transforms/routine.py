@@ -17,6 +17,7 @@ from tremula.kernels.frozen import hoist
 from tremula.kernels.rows import Stage
 from tremula.ops import random_bits
 from tremula.transforms import shard
+from tremula.transforms.calls import inlined
 from tremula.transforms.layout import Layout, at_least_float
 
 
@@ -40,7 +41,7 @@ class Routine:
         """With its kernels chosen and, on a CPU, the work on unchanging weights taken out."""
         unchanging = layout.unchanging()
         stages = (Stage.TYPES, Stage.ROUTINE, Stage.FUSION)
-        graph = chooser.rewrite(graph, *stages, unchanging=unchanging)
+        graph = chooser.rewrite(inlined(graph), *stages, unchanging=unchanging)
         early, graph = hoist(graph, unchanging) if chooser.device.type == "cpu" else (None, graph)
         prelude = cls._of(f"{name}, once", early, chooser, layout) if early else None
         return replace(cls._of(name, graph, chooser, layout), prelude=prelude)

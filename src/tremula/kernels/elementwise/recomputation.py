@@ -4,11 +4,12 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from tremula.graph import Graph, add_call, new_bytes, value
+from tremula.graph import Graph, add_copy, add_input, new_bytes, value
 from tremula.kernels.elementwise.steps import Step, step_of
 from tremula.kernels.elementwise.storage import Storage
 
@@ -37,17 +38,19 @@ def _bytes(node: fx.Node) -> int:
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, forward: Collection[fx.Node], copies: int) -> None:
         self.storage = storage = Storage(graph)
         self.step = functools.cache(functools.partial(step_of, storage))
         self._nodes, self._outputs = graph.nodes, set(map(storage.owner, graph.outputs.values()))
         self._allocated = list(itertools.accumulate(map(new_bytes, graph.nodes)))
+        for position, node in enumerate(graph.nodes if forward else ()):
+            self._allocated[position] += 0 if node in forward else 2**62
         self._reads: dict[fx.Node, list[int]] = defaultdict(list)
         for position, node in enumerate(graph.nodes):
             for operand in () if node in storage.views else node.all_input_nodes:
                 self._reads[storage.owner(operand)].append(position)
         self.recipes = self._plan(own_passes=True)
-        if sum(_bytes(x) for x in self.recipes if not self._is_free(x)) < _WORTH_A_PASS:
+        if copies * sum(_bytes(x) for x in self.recipes if not self._is_free(x)) < _WORTH_A_PASS:
             self.recipes = self._plan(own_passes=False)
 
     def _plan(self, own_passes: bool) -> dict[fx.Node, _Recipe]:
@@ -106,30 +109,25 @@ class _Planner:
         return _Recipe(start, frozenset(kept), steps)
 
 
-def recomputed(graph: Graph) -> Graph:
-    """Norms' results, activations and dropout masks are the usual ones."""
+def recomputed(graph: Graph, forward: Collection[fx.Node] = (), copies: int = 1) -> Graph:
+    """Norms' results, activations and dropout masks are the usual ones.
+
+    If the graph is one of ``copies`` layers, the others run between ``forward`` and the rest.
+    """
     if not any(_bytes(node) >= _LEAST_BYTES for node in graph.nodes):
         return graph
-    planner = _Planner(graph)
+    planner = _Planner(graph, forward, copies)
     if not planner.recipes:
         return graph
     target, owner_of = fx.Graph(), planner.storage.owner
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in graph.inputs.values():
-        copies[node] = target.placeholder("x")
-        copies[node].meta = dict(node.meta)
+    new = {node: add_input(target, node) for node in graph.inputs.values()}
 
-    def add(node: fx.Node, operand: Any) -> fx.Node:
-        operands: Any = fx.map_arg((node.args, node.kwargs), operand)
-        new = add_call(target, node.target, *operands)
-        new.meta = dict(node.meta)
-        return new
-
-    def again(node: fx.Node, kept: frozenset[fx.Node], done: dict[fx.Node, fx.Node]) -> fx.Node:
-        if owner_of(node) in kept:
-            return copies[node]
+    def again(node: fx.Node, recipe: _Recipe, done: dict[fx.Node, fx.Node]) -> fx.Node:
+        if owner_of(node) in recipe.kept:
+            return new[node]
         if node not in done:
-            done[node] = add(node, lambda x: again(x, kept, done))
+            done[node] = add_copy(target, node, lambda x: again(x, recipe, done))
+            done[node].meta["note"] = graph.nodes[recipe.start].meta["note"]
         return done[node]
 
     # Steps that follow one another will be one pass, and share their copies. Each other operator
@@ -137,18 +135,18 @@ def recomputed(graph: Graph) -> Graph:
     for_steps: dict[fx.Node, fx.Node] = {}
     for_others: dict[fx.Node, dict[fx.Node, fx.Node]] = defaultdict(dict)
     for position, node in enumerate(graph.nodes):
-        operands = {x: copies[x] for x in node.all_input_nodes}
+        operands = {x: new[x] for x in node.all_input_nodes}
         for x in () if node in planner.storage.views else operands:
             recipe = planner.recipes.get(owner_of(x))
             if recipe and position >= recipe.start:
                 done = for_steps if planner.step(node) else for_others[owner_of(x)]
-                operands[x] = again(x, recipe.kept, done)
-        copies[node] = add(node, operands.__getitem__)
+                operands[x] = again(x, recipe, done)
+        new[node] = add_copy(target, node, operands.__getitem__)
         if for_steps and new_bytes(node) and not planner.step(node):
             for_steps = {}
     return Graph(
         tuple(node for node in target.nodes if node.op != "placeholder"),
-        {key: copies[node] for key, node in graph.inputs.items()},
-        {key: copies[node] for key, node in graph.outputs.items()},
+        {key: new[node] for key, node in graph.inputs.items()},
+        {key: new[node] for key, node in graph.outputs.items()},
         graph.constants,
     )

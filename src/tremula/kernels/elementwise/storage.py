@@ -38,6 +38,10 @@ def dense_form(x: Tensor) -> Form:
     return _dense(tuple(x.shape), x.stride())
 
 
+def is_dense(x: Tensor) -> bool:
+    return x.is_contiguous() or dense_form(x).strides == x.stride()
+
+
 @functools.lru_cache(4096)
 def _dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> Form:
     if 0 in shape or inverse(walk_of(zip(shape, strides, strict=True))) is None:
