@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import Tracer, real_tensors
+from tremula._torch.tracing import Tracer, argument_names, real_tensors
 from tremula.graph import Graph, Key, ancestors, call, descendants, value
 from tremula.kernels import choice
 from tremula.kernels.choice import Chooser
@@ -20,7 +20,7 @@ from tremula.kernels.elementwise.recomputation import recomputed
 from tremula.kernels.rows import Match, Site, Stage
 from tremula.ops import primitives
 from tremula.program import RANDOM, Program, passes_gradient
-from tremula.transforms import indexing, layers, replicas
+from tremula.transforms import indexing, integer_products, layers, replicas
 from tremula.transforms.calls import Form, Passes, trace_passes
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
@@ -147,7 +147,7 @@ class Lowering:
         if node.target is operator.getitem:
             return args[0][args[1]]
         kwargs.pop("memory_format", None)  # Layout is ours to choose.
-        if "device" in kwargs:
+        if "device" in argument_names(node.target):  # TorchScript's factories name none.
             kwargs["device"] = self.tracer.device
         rule = _RULES.get(node.target)
         result = rule(self, node, **bind_arguments(node.target, args, kwargs)) if rule else None
@@ -208,12 +208,9 @@ def _on_lanes(rule: Callable[..., Any]) -> Callable[..., Any]:
     return lambda lowering, /, node, **a: rule(lowering.lanes, node, a)
 
 
+_FAMILIES = (layers, indexing, integer_products, replicas)
 _RULES: dict[Any, Callable[..., Any]] = {
-    **{
-        op: _on_lanes(rule)
-        for rules in (layers, indexing, replicas)
-        for op, rule in rules.RULES.items()
-    },
+    **{op: _on_lanes(rule) for family in _FAMILIES for op, rule in family.RULES.items()},
     primitives.with_gradient.default: _with_gradient,
     primitives.host_call.default: _host_call,
     primitives.watch.default: _watch,
