@@ -103,7 +103,10 @@ class Recorder(Tracer):
     def assume(self, condition: Tensor, message: str) -> None:
         if self._has_parent:  # Only the outermost graph's outputs are checked.
             raise CaptureError(READS_VALUE, user_source())
-        self.assumptions[Key("assumption", (len(self.assumptions), message))] = condition.all()
+        self._assume(condition.all(), message)
+
+    def _assume(self, truth: Tensor, message: str) -> None:
+        self.assumptions[Key("assumption", (len(self.assumptions), message))] = truth
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_tensors(self.stand_in, (args, kwargs))
@@ -169,6 +172,9 @@ class Recorder(Tracer):
             result = self.record(op, args[0])
             self.node(result).target = aten.alias.default
             return result
+        if op is aten._linalg_check_errors.default and not self._has_parent:
+            message = f"{args[1]}: the matrix is singular, or not positive definite."
+            return self._assume(self.record(aten.eq.Scalar, args[0], 0), message)
         for tensor in tensors_in((args, kwargs)) if torch.is_grad_enabled() else ():
             if self._is_unresolved(tensor):
                 with torch.overrides.enable_reentrant_dispatch():
