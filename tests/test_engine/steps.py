@@ -7,7 +7,9 @@ import torch
 import poptorch
 from tests.test_engine.oracle import Run
 from tremula.runtime.executable import Executable
+from tremula.runtime.state import State
 from tremula.transforms.driver import build_step
+from tremula.transforms.layout import Given
 
 
 def executable_for(model, devices=None, run=None, **changes):
@@ -17,7 +19,7 @@ def executable_for(model, devices=None, run=None, **changes):
     trainer.compile(*(x.to(dtype) if x.is_floating_point() else x for x in model.data(run.samples)))
     original = trainer._executable
     table = original._coefficients
-    plan, state = replace(original.plan, **changes), original.read_state()
+    plan, state = replace(original.plan, **changes), State(original.read_state())
     executable = Executable(original.program, plan, state, table.hyper, table.loss_scale)
     trainer.destroy()
     return executable, devices or [torch.device("cpu")] * 4
@@ -25,4 +27,5 @@ def executable_for(model, devices=None, run=None, **changes):
 
 def built(*args, **kwargs):
     executable, devices = executable_for(*args, **kwargs)
-    return build_step(executable.program, executable.plan, devices, executable._coefficients)
+    program, plan = executable.program, executable.plan
+    return build_step(program, plan, devices, executable._coefficients, Given())

@@ -13,11 +13,11 @@ from tests.test_engine.oracle import OPTIMIZERS, Run
 from tests.test_engine.steps import built, executable_for
 from tremula.graph import Key
 from tremula.plan import Location
-from tremula.runtime import runner
+from tremula.runtime import graph_loop
+from tremula.runtime.binding import Binding
 from tremula.runtime.graph_loop import GraphLoop
-from tremula.runtime.kernels import Kernels
-from tremula.runtime.machine import Machine
 from tremula.runtime.runner import Runner
+from tremula.transforms.schedule import Repeat, Send, runs_in
 
 CPU = torch.device("cpu")
 GPUS = [torch.device("cuda", index) for index in range(4)]
@@ -60,8 +60,8 @@ def fake_gpus(request, monkeypatch):
 def test_each_stage_and_its_state_is_on_its_own_gpu():
     step = built(Staged(4), GPUS, Run(OPTIMIZERS["adamw-clipped"], accumulation=8))
     assert step.overlap
-    assert [stage.forward[0].device for stage in step.stages] == GPUS
-    assert [r.device for r in step.updates if r.name.startswith("update")] == GPUS
+    assert [stage.forward[0].routine.device for stage in step.stages] == GPUS
+    assert [r.device for r in step.routines if r.name.startswith("update")] == GPUS
     for key, slot in step.layout.slots.items():
         if "layers.2." in str(key.name):
             assert slot.device == GPUS[2]
@@ -88,29 +88,23 @@ def test_only_a_gpu_computes_in_half(device, dtype):
 def test_stages_overlap_and_off_chip_state_visits_its_gpu(monkeypatch):
     run, model = Run(OPTIMIZERS["adam"], accumulation=8, iterations=1), Staged(4)
     executable, _ = executable_for(model, run=run, optimizer_location=Location(off_chip=True))
-    log, run_one, transfer = [], Runner.run_one, Runner._transfer
-
-    def logged_run(self, routine, tensors, row, passed):
-        crossing = [k for k in routine.arguments if k.kind in ("cut", "cotangent")]
-        assert all(passed[key].device == routine.device for key in crossing)
-        log.append(routine.device)
-        run_one(self, routine, tensors, row, passed)  # Fake operators refuse mixed devices.
-
-    monkeypatch.setattr(Runner, "run_one", logged_run)
-    monkeypatch.setattr(Runner, "_transfer", lambda *args: (log.append(None), transfer(*args)))
-    monkeypatch.setattr(Machine, "_failure", lambda *_: None)  # It would read a value.
+    monkeypatch.setattr(Runner, "_failure", lambda *_: None)  # It would read a value.
     with FakeTensorMode(allow_non_fake_inputs=True):
         data = model.data(run.samples)
         executable.attach(GPUS)
-        assert {x.device for x in executable.run(data)} == {CPU}
-        tensors = executable._machine.store.tensors
+        assert {x.device for x in executable.run(data)} == {CPU}  # Mixed devices would raise.
+        tensors = executable.state.tensors
         assert tensors[Key("state", "layers.3.0.bias")].device == GPUS[3]
         assert tensors[Key("optimizer", ("layers.3.0.bias", "mean"))].device == CPU
         executable.detach()
         assert {x.device for x in tensors.values()} == {CPU}
     # Between two rounds of copies, which make devices wait, all four are given work.
-    busy = [set(group) for _, group in itertools.groupby(log, lambda device: device is None)]
-    assert busy.count(set(GPUS)) >= 5
+    (full,) = (a for a in executable.transformed.schedule.body if isinstance(a, Repeat))
+    copies = list(itertools.takewhile(lambda action: isinstance(action, Send), full.body))
+    assert {send.device for send in copies} == set(GPUS)
+    later = [action for action in full.body[len(copies) :] if isinstance(action, Send)]
+    assert not {send.source.key.kind for send in later} & {"cut", "cotangent"}
+    assert {run.routine.device for run in runs_in(full.body)} == set(GPUS)
 
 
 def test_copies_between_devices_keep_the_result():
@@ -156,20 +150,20 @@ class Replayer:
 @pytest.mark.parametrize("fusion", [1, 2])
 def test_graph_loop_copies_blocks_in_and_out(fusion, monkeypatch):
     monkeypatch.setenv("TREMULA_DEVICE", "cpu")
-    monkeypatch.setattr(runner, "Gpu", Replayer)
+    monkeypatch.setattr(graph_loop, "Gpu", Replayer)
+    monkeypatch.setattr(graph_loop, "suits_a_graph", lambda step: True)
     loops = []
 
     def loop_for(self, call):
-        loops.append(self._graph_loop(call))
+        loops.append(self._graph(call))
         return loops[-1]
 
-    monkeypatch.setattr(Runner, "_loop_for", loop_for)
-    monkeypatch.setattr(Kernels, "before_call", lambda self: setattr(self, "compiled", True))
+    monkeypatch.setattr(Binding, "_native", loop_for)
     run = Run(OPTIMIZERS["adam"], accumulation=2, iterations=18, calls=2)
     options = run.options("direct")
     options.Tremula.maxFusion(fusion)
     run.check(Staged(1), options, tolerance=1e-3)
-    assert [type(loop) for loop in loops] == [GraphLoop] * 2
+    assert [type(loop) for loop in loops] == [GraphLoop]
 
 
 @pytest.mark.cuda

@@ -21,8 +21,8 @@ def compiled(model, iterations=1, backend="inductor"):
 
 def kernels(wrapper):
     assert wrapper.summary().backend == "inductor"
-    machine = wrapper._executable._machine
-    return [machine.kernels[routine] for routine in machine.step.routines]
+    runner = wrapper._executable._runner
+    return [runner.kernels[routine] for routine in runner.step.routines]
 
 
 class Products(nn.Module):

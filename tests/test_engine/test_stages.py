@@ -10,7 +10,7 @@ from tests.test_engine.models import Staged
 from tests.test_engine.oracle import Run
 from tests.test_engine.steps import built
 from tremula.plan import Tuning
-from tremula.runtime import schedule
+from tremula.transforms.pipelining import pipelined, sequential, unrolled
 
 
 def stash_bytes(step):
@@ -21,9 +21,9 @@ def stash_bytes(step):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("stages", "chunks"), [(1, 1), (2, 3), (4, 7), (4, 70), (3, 2)])
 def test_pipeline_schedule(stages, chunks, training):
-    ticks = list(schedule.pipelined(stages, chunks, training))
+    ticks = list(unrolled(pipelined(stages, chunks, training)))
     when = {action: time for time, tick in enumerate(ticks) for action in tick}
-    expected = [a for tick in schedule.sequential(stages, chunks, training) for a in tick]
+    expected = [a for tick in unrolled(sequential(stages, chunks, training)) for a in tick]
     assert sorted(a for tick in ticks for a in tick) == sorted(expected)
     for chunk in range(chunks):
         path = [action for action in expected if action.chunk == chunk]

@@ -14,7 +14,7 @@ from popart._errors import popart_runtime_error, poplar_application_runtime_erro
 from popart._session.anchors import FINAL_LOSS_SCALE, SCALARS, Anchor, accumulated
 from popart._session.model import Model, numpy_type
 from popart._session.optimizer import Binding
-from popart._session.weights import HostWeights, read_device, write_device
+from popart._session.weights import HostWeights, read_device
 from popart._step_io import IStepIO, Stream
 from popart._tensor_info import NUMPY_TYPES, TensorInfo
 from tremula.errors import InputError
@@ -22,6 +22,7 @@ from tremula.onnx import from_numpy, to_numpy
 from tremula.plan import Grouping, Plan, Reduction
 from tremula.program import LOSS, Program
 from tremula.runtime.executable import Executable
+from tremula.runtime.state import State
 
 _STOPS = ("Abort Program", "Floating point exception")
 """How the messages start of the errors with which a program stops itself."""
@@ -63,9 +64,12 @@ class Runner:
         }
         self._synthetic: list[Tensor] | None = None
         self._stepwise = self._batches > 1 and any(a.needs_each_batch for a in anchors)
-        self.executable = self._executable(weights.tensors, self._stepwise)
+        self.executable = self._executable(self._new_state(), self._stepwise)
 
-    def _executable(self, state: Mapping[str, Tensor], stepwise: bool) -> Executable:
+    def _new_state(self) -> State:
+        return State({name: self._weights.tensors[name] for name in self._program.state})
+
+    def _executable(self, state: State, stepwise: bool) -> Executable:
         anchors = self._anchors[: len(self._program.outputs)]
         plan = replace(
             self._plan,
@@ -77,15 +81,11 @@ class Runner:
         return Executable(self._program, plan, state, self._binding.hyper, self._binding.loss_scale)
 
     def run_batches_singly(self) -> None:
-        """From now on. The state moves to a new Executable, which is not attached."""
+        """From now on. That takes a new Executable, which is not attached."""
         if self._stepwise or self._batches == 1:
             return
-        old = self.executable
-        tensors = read_device(old, self._binding, self._weights.tensors)
-        new = self._executable(tensors, stepwise=True)
-        write_device(new, self._binding, tensors)
-        new.step, new.rng_state, new.dynamic_scale = old.step, old.rng_state, old.dynamic_scale
-        new.observer = old.observer
+        new = self._executable(self.executable.state, stepwise=True)
+        new.observer = self.executable.observer
         self.executable, self._stepwise = new, True
 
     def without_training(self) -> "Runner":
@@ -97,7 +97,7 @@ class Runner:
         graph = graph.extract({key: node for key, node in graph.outputs.items() if key != LOSS})
         other._program = replace(self._program, graph=graph, parameters=frozenset())
         other._plan, other._binding = replace(self._plan, optimizer=None), None
-        other.executable = other._executable(self._weights.tensors, self._stepwise)
+        other.executable = other._executable(self._new_state(), self._stepwise)
         return other
 
     def run(self, io: IStepIO) -> None:

@@ -24,6 +24,7 @@ from poptorch.options import Options
 from tremula import report
 from tremula.plan import Plan, Strategy
 from tremula.runtime.executable import Executable
+from tremula.runtime.state import State
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,8 @@ def compile_model(
     plan = make_plan(program, options, optimizer, buffers, anchors.modes)
     hyper, loss_scale = binding.initial_values(optimizer) if binding and optimizer else ([], 1)
     logger.debug("Writing weights from host to IPU memory.")
-    state = {name: tensor.detach() for name, tensor in tensors.items()}
-    seed = getattr(options, "random_seed", None)
-    executable = Executable(program, plan, state, hyper, loss_scale, seed)
+    state = State({n: tensors[n] for n in program.state}, getattr(options, "random_seed", None))
+    executable = Executable(program, plan, state, hyper, loss_scale)
     inputs = Inputs(parser, arguments, program, options)
     subject = reporting.subject(options, training, traced.hints)
     if binding and optimizer:

@@ -1,11 +1,13 @@
 """Parts the work that depends only on unchanging weights from the rest of a routine."""
 
+import hashlib
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
-from tremula.graph import Graph, Key, ancestors, descendants, is_view
+from tremula.graph import Graph, Key, Spec, ancestors, descendants, is_view, value
 
 
 def is_pure(node: fx.Node) -> bool:
@@ -36,3 +38,21 @@ def hoist(graph: Graph, unchanging: Collection[Key]) -> tuple[Graph | None, Grap
 
     prelude = graph.extract({key: node for node, key in keys.items()})
     return prelude, graph.extract(graph.outputs, keys)
+
+
+def recipes(prelude: Graph, sources: Mapping[Key, Key | Tensor]) -> dict[Key, str]:
+    """For each output, a name that is equal only if the operators and their ``sources`` are."""
+
+    def name(*parts: object) -> str:
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def content(x: Key | Tensor) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        data = x.resolve_conj().reshape(-1).view(torch.uint8).numpy()
+        return x.shape, x.dtype, hashlib.sha256(data.data).digest()
+
+    names = {n: name(content(sources[k]), Spec.of(value(n))) for k, n in prelude.inputs.items()}
+    for node in prelude.nodes:
+        names[node] = name(node.target, fx.map_arg((node.args, node.kwargs), names.__getitem__))
+    return {key: names[node] for key, node in prelude.outputs.items()}

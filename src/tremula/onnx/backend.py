@@ -22,6 +22,7 @@ from tremula.onnx._structure import initializers
 from tremula.onnx._types import from_numpy, to_numpy, type_name
 from tremula.plan import Plan, Tuning
 from tremula.runtime.executable import Executable
+from tremula.runtime.state import State
 
 __all__ = ["Backend", "PreparedModel", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -121,7 +122,7 @@ class PreparedModel(base.BackendRep):
                 if not error.tensors:
                     raise
                 self.specialised.update(error.tensors)
-        executable = Executable(graph.capture(), self._plan, {})
+        executable = Executable(graph.capture(), self._plan, State({}))
         executable.attach([self._device])
         self._versions[self._key(arrays)] = graph, executable
         if len(self._versions) > _KEPT_VERSIONS:

@@ -4,7 +4,7 @@ import torch
 
 from tremula.plan import Location, Plan
 from tremula.runtime.summary import Summary
-from tremula.transforms.driver import Step
+from tremula.transforms.step import Step
 
 Row = tuple[str, ...]
 

@@ -58,3 +58,10 @@ def size(nbytes: int) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:,.1f} {unit}"
     return f"{nbytes} B"
+
+
+def code(text: str, most_lines: int = 1000) -> Element:
+    lines = text.splitlines()
+    if len(lines) > most_lines:
+        lines[most_lines:] = [f"... and {len(lines) - most_lines:,} more lines"]
+    return tag("pre", "\n".join(lines))

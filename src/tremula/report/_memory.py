@@ -11,11 +11,10 @@ import torch
 
 from tremula.backends.module import base_of
 from tremula.graph import Key, Spec, new_bytes, value
-from tremula.runtime import schedule
-from tremula.runtime.runner import rounds_and_chunks
-from tremula.transforms.driver import Step
 from tremula.transforms.layout import Life, Slot
 from tremula.transforms.routine import Routine
+from tremula.transforms.schedule import runs_in
+from tremula.transforms.step import Step
 
 _KINDS = {
     "optimizer": "Optimiser state",
@@ -60,42 +59,26 @@ def stored_tensors(step: Step) -> Iterator[StoredTensor]:
 
 def by_kind(step: Step) -> Counter[Use]:
     """In bytes."""
-    rounds, chunks = rounds_and_chunks(step)
+    rounds, chunks = step.rounds_and_chunks
     sizes: Counter[Use] = Counter()
     for key, slot in step.layout.slots.items():
         if use := _use(step, key, slot):
             sizes[use] += slot.spec.nbytes * (rounds * chunks if slot.life is Life.CHUNK else 1)
-    location = step.layout.plan.activation_location
-    for stage, waiting in zip(step.stages, _most_waiting(step, chunks), strict=True):
-        for routine in stage.forward:
-            for key in routine.results:
-                if key.kind == "stash":
-                    spec = Spec.of(value(routine.graph.outputs[key]))
-                    off_chip = location.off_chip and spec.numel >= location.min_elements_off_chip
-                    use = Use("Stashed activations, at most", _place(routine.device, off_chip))
-                    sizes[use] += spec.nbytes * waiting
+    for number, stage in enumerate(step.stages):
+        for run in runs_in(stage.forward):
+            for own in run.routine.results:
+                if (key := run.ref(own).key).kind == "stash":
+                    place = _place(run.routine.device, Key("spill", key) in step.layout.slots)
+                    size = Spec.of(value(run.routine.graph.outputs[own])).nbytes
+                    use = Use("Stashed activations, at most", place)
+                    sizes[use] += size * step.most_waiting(number)
+    for key in {ref.key for run in step.preludes for ref in run.refs(run.routine.results)}:
+        _, spec = key.name
+        sizes[Use("Made once from frozen weights", "cpu")] += spec.nbytes
     for routine in step.routines:
-        for key in routine.prelude.results if routine.prelude else ():
-            use = Use("Made once from frozen weights", str(routine.device))
-            sizes[use] += routine.arguments[key].nbytes
         use = Use("Temporaries, estimated peak", str(routine.device))
         sizes[use] = max(sizes[use], _temporaries(routine))
     return sizes
-
-
-def ticks(step: Step, chunks: int) -> Iterator[schedule.Tick]:
-    order = schedule.pipelined if step.overlap else schedule.sequential
-    return order(len(step.stages), chunks, step.layout.plan.optimizer is not None)
-
-
-def _most_waiting(step: Step, chunks: int) -> list[int]:
-    """For each stage, the most chunks that are between their forward and backward passes."""
-    waiting, most = [0] * len(step.stages), [0] * len(step.stages)
-    for tick in ticks(step, min(chunks, 2 * len(step.stages))):
-        for action in tick:
-            waiting[action.stage] += -1 if action.backward else 1
-            most[action.stage] = max(most[action.stage], waiting[action.stage])
-    return most
 
 
 def _temporaries(routine: Routine) -> int:

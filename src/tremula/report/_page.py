@@ -10,16 +10,16 @@ import torch
 
 from tremula import __version__
 from tremula.report import _decisions, _memory
-from tremula.report._html import duration, note, section, share, size, table, tag
+from tremula.report._html import code, duration, note, section, share, size, table, tag
 from tremula.report._style import STYLE
 from tremula.report._subject import Hint, Subject
 from tremula.report._timeline import timeline
 from tremula.report._timing import Call
 from tremula.runtime.executable import Executable
 from tremula.runtime.summary import Summary
-from tremula.transforms.driver import Step
+from tremula.transforms.step import Step
 
-_MOST_OPERATORS, _MOST_TENSORS, _MOST_LINES = 20, 10, 1000
+_MOST_OPERATORS, _MOST_TENSORS = 20, 10
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -179,9 +179,6 @@ def _graphs(executable: Executable) -> Element:
     graphs += [(routine.name, routine.graph) for routine in executable.transformed.routines]
     listings = []
     for name, graph in graphs:
-        lines = str(graph).splitlines()
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES:] = [f"... and {len(lines) - _MOST_LINES:,} more lines"]
         title = tag("summary", f"{name} ({len(graph.nodes):,} operators)")
-        listings.append(tag("details", title, tag("pre", "\n".join(lines))))
+        listings.append(tag("details", title, code(str(graph))))
     return section("graphs", "Graphs", *listings)

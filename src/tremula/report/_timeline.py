@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from tremula.report._html import duration, note, section, tag
-from tremula.report._memory import ticks
-from tremula.report._timing import Call, Role, roles
-from tremula.runtime.runner import rounds_and_chunks
-from tremula.transforms.driver import Step
+from tremula.report._html import code, duration, note, section, tag
+from tremula.report._timing import Call
+from tremula.transforms.pipelining import unrolled
+from tremula.transforms.schedule import Role, Run, walk
+from tremula.transforms.scheduling import role_of
+from tremula.transforms.step import Step
 
 _MOST_TICKS, _MOST_BOXES = 40, 200
 _NARROWEST_LABEL = 0.012
@@ -28,13 +29,14 @@ def timeline(step: Step, call: Call | None) -> Element:
     parts = _measured(step, call) if call and call.spans else []
     if len(step.stages) > 1:
         parts += _planned(step)
-    return section("timeline", "Timeline", *parts or [note("No call has been measured.")])
+    listing = tag("details", tag("summary", "The schedule"), code(str(step.schedule)))
+    return section("timeline", "Timeline", *parts or [note("No call has been measured.")], listing)
 
 
 def _measured(step: Step, call: Call) -> list[Element]:
-    rounds, chunks = rounds_and_chunks(step)
-    per_round = (len(step.routines) - len(step.updates)) * chunks + len(step.updates)
-    shown = per_round * min(rounds, max(40 // per_round, 1)) + (step.input_check is not None)
+    per_round = sum(times for action, times in walk(step.schedule.body) if isinstance(action, Run))
+    rounds = min(step.schedule.rounds, max(40 // per_round, 1))
+    shown = per_round * rounds + (step.input_check is not None)
     spans = call.spans[: min(shown, _MOST_BOXES)]
     origin, end = spans[0].start, spans[-1].start + spans[-1].seconds
     boxes = [
@@ -49,7 +51,7 @@ def _measured(step: Step, call: Call) -> list[Element]:
     )
     return [
         tag("h3", "As measured"),
-        *_chart(step, boxes, end - origin, duration(end - origin)),
+        *_chart(boxes, end - origin, duration(end - origin)),
         note(
             f"{extent}. Numbers count chunks: the micro-batches that run as one computation. "
             "While they are measured, stages take turns, even on different devices."
@@ -58,28 +60,27 @@ def _measured(step: Step, call: Call) -> list[Element]:
 
 
 def _planned(step: Step) -> list[Element]:
-    order = list(itertools.islice(ticks(step, rounds_and_chunks(step)[1]), _MOST_TICKS))
-    known, boxes = roles(step), []
+    order = list(itertools.islice(unrolled(step.periods), _MOST_TICKS))
+    boxes = []
     for number, tick in enumerate(order):
-        for stage, actions in itertools.groupby(tick, lambda action: action.stage):
-            work = [(a, step.stages[stage].routines(a.backward)) for a in actions]
-            busy = [(action, routines[-1]) for action, routines in work if routines]
-            for place, (action, routine) in enumerate(busy):
+        for stage, passes in itertools.groupby(tick, lambda one: one.stage):
+            busy = [one for one in passes if step.stages[stage][one.backward]]
+            for place, one in enumerate(busy):
                 start, length = number + place / len(busy), 1 / len(busy)
-                boxes.append(_Box(known[routine], action.chunk, start, length, f"tick {number}"))
+                boxes.append(_Box(role_of(step, one), one.chunk, start, length, f"tick {number}"))
     manner = "work on different chunks in one tick" if step.overlap else "take each chunk in turn"
     return [
         tag("h3", "As scheduled"),
-        *_chart(step, boxes, len(order), f"{len(order)} ticks"),
+        *_chart(boxes, len(order), f"{len(order)} ticks"),
         note(f"The stages {manner}. At most the first {_MOST_TICKS} ticks are shown."),
     ]
 
 
-def _chart(step: Step, boxes: Sequence[_Box], total: float, end: str) -> list[Element]:
+def _chart(boxes: Sequence[_Box], total: float, end: str) -> list[Element]:
     cells = []
-    for track in dict.fromkeys(role.track for role in roles(step).values()):
-        if own := [_draw(box, total) for box in boxes if box.role.track == track]:
-            cells += [tag("span", track), tag("div", *own, class_="lane")]
+    for track in dict.fromkeys(box.role.track for box in boxes):
+        own = [_draw(box, total) for box in boxes if box.role.track == track]
+        cells += [tag("span", track), tag("div", *own, class_="lane")]
     cells += [tag("span"), tag("div", tag("span", "0"), tag("span", end), class_="axis")]
     legend = (
         tag("span", tag("b", class_=_COLOURS.get(work, work)), work)

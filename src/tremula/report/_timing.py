@@ -9,32 +9,11 @@ from torch import Tensor
 
 from tremula.backends.module import Kernel
 from tremula.report._operators import OperatorTime, clock, replay
-from tremula.transforms.driver import Step
-from tremula.transforms.routine import Routine
+from tremula.transforms.schedule import Role, Run
+from tremula.transforms.step import Step
 
 _MOST_SPANS = 20_000
 """Of one call. Later runs count in the totals only."""
-
-
-class Role(NamedTuple):
-    track: str
-    """A stage, or what runs outside the stages."""
-    work: str
-
-
-def roles(step: Step) -> dict[Routine, Role]:
-    """What each routine is for, by track."""
-    found = {step.input_check: Role("Input check", "check")} if step.input_check else {}
-    both = step.layout.plan.optimizer is not None
-    last = step.stages[-1].forward[-1]
-    for number, stage in enumerate(step.stages):
-        for routine in stage.forward:
-            work = "forward"
-            if both and routine is last:  # Nothing comes between its two passes.
-                work = "forward and backward" if step.updates else "whole step"
-            found[routine] = Role(f"Stage {number}", work)
-        found |= dict.fromkeys(stage.backward, Role(f"Stage {number}", "backward"))
-    return found | dict.fromkeys(step.updates, Role("Optimiser", "update"))
 
 
 class Part(NamedTuple):
@@ -70,16 +49,17 @@ class Stopwatch:
     """Its clock stands still while operators are replayed."""
 
     def __init__(self, step: Step) -> None:
-        self._parts = {r: Part(r.name, role, str(r.device)) for r, role in roles(step).items()}
         self._devices = set(step.layout.devices)
         self._paused = 0.0
         self._call = Call(self._now())
 
     def __call__(
-        self, routine: Routine, row: int, kernel: Kernel, arguments: Sequence[Tensor]
+        self, run: Run, row: int, kernel: Kernel, arguments: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        call, part, start = self._call, self._parts[routine], self._now()
-        results = kernel(arguments)
+        routine = run.routine
+        part = Part(routine.name, run.role, str(routine.device))
+        call, start = self._call, self._now()
+        results = kernel(list(arguments))
         end = self._now()
         call.runs[part] += 1
         call.totals[part] += end - start

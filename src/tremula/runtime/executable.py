@@ -1,61 +1,44 @@
-"""Executable: a Program, a Plan and their state. This is what front ends talk to."""
+"""Executable: a Program and a Plan, bound to a State. This is what front ends talk to."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tremula import optim
-from tremula.errors import DeviceError, InputError, PlanError
+from tremula.errors import DeviceError, PlanError
 from tremula.graph import Key
 from tremula.plan import Plan
 from tremula.program import LOSS, Program
-from tremula.runtime.interrupts import DeferredInterrupt
-from tremula.runtime.machine import Counters, Machine
 from tremula.runtime.observer import Observer
-from tremula.runtime.summary import Summary
-from tremula.transforms.coefficients import STEADY, Coefficients, Hyper
-from tremula.transforms.driver import Step
+from tremula.runtime.runner import Runner
+from tremula.runtime.state import State, plain_tensors
+from tremula.runtime.summary import Summary, summarise
+from tremula.transforms.coefficients import Coefficients, Hyper
+from tremula.transforms.driver import build_step
 from tremula.transforms.layout import DYNAMIC_SCALE, at_least_float
+from tremula.transforms.step import Step
 
 _CPU = torch.device("cpu")
 
 
-@contextlib.contextmanager
-def _plain_tensors() -> Iterator[None]:
-    """State must not depend on the modes that the caller happens to be in."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 class Executable:
-    """Owns a copy of the state, and never aliases the tensors that it is given.
-
-    With several processes, running is a collective, and so is reading sharded state.
-    """
+    """With several processes, running is a collective, and so is reading sharded state."""
 
     def __init__(
-        self,
-        program: Program,
-        plan: Plan,
-        state: Mapping[str, Tensor],
-        hyper: Hyper = (),
-        loss_scale: float = 1.0,
-        seed: int | None = None,
+        self, program: Program, plan: Plan, state: State, hyper: Hyper = (), loss_scale: float = 1.0
     ) -> None:
         if (plan.optimizer is not None) != (LOSS in program.graph.outputs):
             raise PlanError("Training needs both an optimiser and a loss; inference, neither.")
-        self.program, self.plan = program, plan
+        self.program, self.plan, self.state = program, plan, state
         self._coefficients = Coefficients(plan, hyper, loss_scale) if plan.optimizer else None
-        self._counters = Counters(torch.initial_seed() if seed is None else seed)
         self._ipus_per_replica = max((block.ipu for block in program.blocks), default=0) + 1
+        self._devices = (_CPU,) * self._ipus_per_replica  # Until it is attached, if ever.
         self.observer: Observer | None = None
-        self._built: Machine | None = None
+        self._built: Runner | None = None
         self._attached = False
-        with _plain_tensors():
-            self._initial = {Key("state", n): state[n].detach().clone() for n in program.state}
+        self._edition = -1
 
     @property
     def ipus(self) -> int:
@@ -70,22 +53,23 @@ class Executable:
         if len(devices) < self._ipus_per_replica:
             raise DeviceError(f"The model needs {self.ipus} IPUs, but has {len(devices)}.")
         wanted = tuple(devices[: self._ipus_per_replica])
-        if self._built is None or self._built.devices != wanted:
-            self._build(wanted)
-        with _plain_tensors():
-            self._machine.store.move(to_host=False)
+        if wanted != self._devices:
+            self._devices, self._built = wanted, None
+        self._runner.bind()
         self._attached = True
 
     def detach(self) -> None:
         """Free the devices' memory. The state is kept on the host."""
         if self._built is not None:
-            with _plain_tensors():
-                self._built.detach()
+            self._built.release()
+            self.state.leave_devices()
+            if any(device.type == "cuda" for device in self._devices):
+                torch.cuda.empty_cache()  # PyTorch would keep the freed blocks.
         self._attached = False
 
     def compile(self) -> None:
         """Compile now, unless the back end is ``direct``, or is ``auto`` and would gain little."""
-        self._machine.kernels.compile()
+        self._runner.kernels.compile()
         if self.observer is not None:
             self.observer.compiled(self)
 
@@ -98,31 +82,32 @@ class Executable:
         """
         if not self._attached:
             raise DeviceError("The model is not attached to a device.")
+        runner = self._runner
         if self.observer is None:
-            return self._machine.run(inputs, self._counters, self._coefficients)
+            return runner.run(inputs)
         with self.observer.call(self) as watch:
-            return self._machine.run(inputs, self._counters, self._coefficients, watch)
-
-    def read_state(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        names = self.program.state if names is None else names
-        return {name: self._read(Key("state", name)) for name in names}
-
-    def write_state(self, state: Mapping[str, Tensor]) -> None:
-        self._write({Key("state", name): tensor for name, tensor in state.items()})
-
-    def read_optimizer_state(self) -> dict[tuple[str, str], Tensor]:
-        """By weight and kind of state."""
-        keys = [key for key in self._machine.store.slots if key.kind == "optimizer"]
-        return {key.name: self._read(key) for key in keys}
-
-    def write_optimizer_state(self, state: Mapping[tuple[str, str], Tensor]) -> None:
-        self._write({Key("optimizer", name): tensor for name, tensor in state.items()})
+            return runner.run(inputs, watch)
 
     def set_hyper(self, hyper: Hyper, loss_scale: float = 1.0) -> None:
         """New values for the optimiser's groups. This never recompiles."""
         self._coefficients = Coefficients(self.plan, hyper, loss_scale)
         if self._built is not None:
-            self._write({STEADY: self._coefficients.steady})
+            self._built.set_coefficients(self._coefficients)
+
+    def read_state(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        names = self.program.state if names is None else names
+        return {name: self.state.read(Key("state", name)) for name in names}
+
+    def write_state(self, state: Mapping[str, Tensor]) -> None:
+        self.state.write({Key("state", name): tensor for name, tensor in state.items()})
+
+    def read_optimizer_state(self) -> dict[tuple[str, str], Tensor]:
+        """By weight and kind of state."""
+        state = self._runner.state  # Building gives it the optimiser's tensors.
+        return {key.name: state.read(key) for key in state.slots if key.kind == "optimizer"}
+
+    def write_optimizer_state(self, state: Mapping[tuple[str, str], Tensor]) -> None:
+        self._runner.state.write({Key("optimizer", name): x for name, x in state.items()})
 
     @property
     def loss_scale(self) -> float:
@@ -133,95 +118,81 @@ class Executable:
     @property
     def dynamic_scale(self) -> tuple[float, int]:
         """Automatic loss scaling's factor, and the updates since it last changed."""
-        if self._built is None or DYNAMIC_SCALE not in self._built.store.slots:
+        if DYNAMIC_SCALE not in self.state.slots:
             return 1.0, 0
-        factor, streak = self._read(DYNAMIC_SCALE).tolist()
+        factor, streak = self.state.read(DYNAMIC_SCALE).tolist()
         return factor, int(streak)
 
     @dynamic_scale.setter
     def dynamic_scale(self, state: tuple[float, int]) -> None:
-        if DYNAMIC_SCALE in self._machine.store.slots:
-            self._write({DYNAMIC_SCALE: torch.tensor(state, dtype=torch.float32)})
+        if DYNAMIC_SCALE in self.transformed.layout.slots:
+            self.state.write({DYNAMIC_SCALE: torch.tensor(state, dtype=torch.float32)})
 
     @property
     def step(self) -> int:
         """The weight updates so far."""
-        return self._counters.updates
+        return self.state.updates
 
     @step.setter
     def step(self, updates: int) -> None:
-        self._counters.updates = updates
+        self.state.updates = updates
 
     @property
     def rng_state(self) -> tuple[int, int]:
         """The seed, and the micro-batches that have drawn from it."""
-        return self._counters.seed, self._counters.micro_batches
+        return self.state.seed, self.state.micro_batches
 
     @rng_state.setter
     def rng_state(self, state: tuple[int, int]) -> None:
-        self._counters.seed, self._counters.micro_batches = state
+        self.state.seed, self.state.micro_batches = state
 
     def summary(self) -> Summary:
-        return self._machine.summary()
+        return summarise(self.transformed, self._runner.kernels)
 
     @property
     def transformed(self) -> Step:
         """What the transforms made of the Program."""
-        return self._machine.step
+        return self._runner.step
 
     @property
-    def _machine(self) -> Machine:
-        if self._built is None:  # Never attached, as with an offline device.
-            return self._build((_CPU,) * self._ipus_per_replica)
-        return self._built
+    def _runner(self) -> Runner:
+        """It is built again if weights that it took to be unchanging have begun to change."""
+        built, state = self._built, self.state
+        if built is None or (
+            self._edition != state.edition and state.changing & built.step.frozen_sources
+        ):
+            self._built = None
+            built = self._built = self._build()
+        self._edition = state.edition
+        return built
 
-    def _read(self, key: Key) -> Tensor:
-        with _plain_tensors():
-            if self._built is None and key in self._initial:
-                return self._initial[key].clone()
-            return self._machine.store.read(key)
+    def _build(self) -> Runner:
+        state, coefficients = self.state, self._coefficients
+        with plain_tensors():
+            step = build_step(self.program, self.plan, self._devices, coefficients, state.given())
+            runner = Runner(step, state, coefficients)
+            new = step.layout.slots.keys() - state.slots.keys()
+            self._start_optimizer(step, new)
+        return runner
 
-    def _write(self, tensors: Mapping[Key, Tensor]) -> None:
-        with _plain_tensors():
-            if self._built is None and all(
-                key in self._initial and x.shape == self._initial[key].shape
-                for key, x in tensors.items()
-            ):
-                self._initial |= {key: x.detach().clone() for key, x in tensors.items()}
-                return
-            store = self._machine.store
-            for key, tensor in tensors.items():
-                if key not in store.slots:
-                    raise InputError(f"The compiled model has no {key.kind} named {key.name}.")
-                store.validate(key, tensor)
-            with DeferredInterrupt():
-                for key, tensor in tensors.items():
-                    store.write(key, tensor)
-
-    def _build(self, devices: tuple[torch.device, ...]) -> Machine:
-        """Build for ``devices``, and move the state there."""
-        with _plain_tensors():
-            machine = Machine(self.program, self.plan, devices, self._coefficients)
-            if self._built is None:
-                for key, tensor in self._initial.items():
-                    machine.store.write(key, tensor)
-                self._initialize_optimizer(machine)
-            else:
-                for key, tensor in self._built.store.tensors.items():
-                    if key.kind in ("state", "optimizer") or key in (STEADY, DYNAMIC_SCALE):
-                        machine.store.tensors[key].copy_(tensor)
-        self._built, self._initial = machine, {}
-        return machine
-
-    def _initialize_optimizer(self, machine: Machine) -> None:
+    def _start_optimizer(self, step: Step, new: set[Key]) -> None:
+        """Give the State the optimiser's tensors that it lacks, with their first values."""
         if self.plan.optimizer is None or self._coefficients is None:
             return
-        layout, rule = machine.step.layout, self.plan.optimizer.rule
-        machine.store.write(STEADY, self._coefficients.steady)
+        layout, rule, state = step.layout, self.plan.optimizer.rule, self.state
+        kinds = ("optimizer", DYNAMIC_SCALE.kind)
+        state.bind(
+            {k: s for k, s in layout.slots.items() if k in new and k.kind in kinds}, self.plan
+        )
+        if DYNAMIC_SCALE in new:
+            state.write({DYNAMIC_SCALE: torch.tensor([1.0, 0.0])})
         for name, group in layout.group_index.items():
-            weight = self._initial[Key("state", name)]
-            weight = weight.to(at_least_float(weight.dtype))
-            coefficients = self._coefficients.of_group(group, np.ones(1))
-            for slot, kind in optim.implementation(rule).slots(rule, layout.group(name)).items():
-                key = Key("optimizer", (name, slot))
-                machine.store.write(key, kind.initial(weight, coefficients))
+            slots = optim.implementation(rule).slots(rule, layout.group(name))
+            keys = {Key("optimizer", (name, slot)): kind for slot, kind in slots.items()}
+            if not new.isdisjoint(keys):
+                weight = state.read(Key("state", name))
+                weight = weight.to(at_least_float(layout.whole[name].dtype))
+                numbers = self._coefficients.of_group(group, np.ones(1))
+                state.write(
+                    {k: kind.initial(weight, numbers) for k, kind in keys.items() if k in new}
+                )

@@ -12,9 +12,14 @@ from torch import Tensor
 
 from tremula.graph import Key
 from tremula.runtime.interrupts import DeferredInterrupt
+from tremula.transforms.layout import Life
+from tremula.transforms.schedule import If, walk
+from tremula.transforms.step import Step
 
 _MOST_ROUNDS = 16
 """In one graph. More would save no launch time that shows, and delay the first round."""
+_MOST_OPERATORS, _MOST_BYTES = 50_000, 256 * 2**20
+"""In one graph, and in the copy of a block's inputs and outputs that it works on."""
 Work = Callable[[Mapping[Key, Tensor], int], None]
 """Runs so many rounds on a call's tensors."""
 
@@ -45,6 +50,32 @@ class Gpu:
         return copy
 
 
+def graph_loop(step: Step, work: Work, call: Mapping[Key, Tensor]) -> "GraphLoop | None":
+    """None if the schedule does not suit a graph. ``call`` is like those to come."""
+    rounds, slots = step.schedule.rounds, step.layout.slots
+    streams = {key for key in call if slots[key].life in (Life.CHUNK, Life.UPDATE)}
+    operators = sum(len(routine.graph.nodes) * n for routine, n in step.runs.items()) / rounds
+    size = sum(call[key].nbytes for key in streams) / rounds
+    most = min(
+        _MOST_ROUNDS, _MOST_OPERATORS / max(operators, 1), max(_MOST_BYTES / max(size, 1), 1)
+    )
+    if most < 1 or not suits_a_graph(step):
+        return None
+    block = max(n for n in range(1, int(most) + 1) if rounds % n == 0)
+    gpu = Gpu(step.layout.devices[0])
+    return GraphLoop(gpu, work, call, rounds, block, streams, set(step.written))
+
+
+def suits_a_graph(step: Step) -> bool:
+    """A graph has one GPU, and cannot branch, or call the host or another process."""
+    targets = (node.target for routine in step.runs for node in routine.graph.nodes)
+    return (
+        [device.type for device in set(step.layout.devices)] == ["cuda"]
+        and not any(isinstance(action, If) for action, _ in walk(step.schedule.body))
+        and all(getattr(target, "namespace", "aten") in ("aten", "prims") for target in targets)
+    )
+
+
 class GraphLoop:
     def __init__(
         self,
@@ -52,24 +83,26 @@ class GraphLoop:
         work: Work,
         call: Mapping[Key, Tensor],
         rounds: int,
+        block: int,
         streams: Collection[Key],
         written: Collection[Key],
     ) -> None:
-        """``call`` is like those to come. Its ``streams`` have rows for each of ``rounds``."""
+        """The call's ``streams`` have rows for each of ``rounds``."""
         self._gpu, self._written = gpu, [key in written for key in call]
-        self._block = max(n for n in range(1, _MOST_ROUNDS + 1) if rounds % n == 0)
+        self._block = block
         self._rows = [
             len(x) // rounds * self._block if k in streams else 0 for k, x in call.items()
         ]
         self._fixed = [
             torch.empty_like(x, device=gpu.device) for x in self._parts([*call.values()], 0)
         ]
-        fixed, block = dict(zip(call, self._fixed, strict=True)), self._block
+        fixed = dict(zip(call, self._fixed, strict=True))
         self._replay = gpu.capture(lambda: work(fixed, block))
 
-    def run(self, tensors: list[Tensor], iterations: int, done: ctypes.c_int64) -> None:
+    def run(self, call: Mapping[Key, Tensor], rounds: int, done: ctypes.c_int64) -> None:
+        tensors = [*call.values()]
         with DeferredInterrupt() as interrupt:
-            for block in range(iterations // self._block):
+            for block in range(rounds // self._block):
                 parts = self._parts(tensors, block)
                 for fixed, part in zip(self._fixed, parts, strict=True):
                     fixed.copy_(self._gpu.upload(part))

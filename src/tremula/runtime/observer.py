@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from tremula.backends.module import Kernel
-from tremula.transforms.routine import Routine
+from tremula.transforms.schedule import Run
 
-Watch = Callable[[Routine, int, Kernel, Sequence[Tensor]], Sequence[Tensor]]
+Watch = Callable[[Run, int, Kernel, Sequence[Tensor]], Sequence[Tensor]]
 """Calls a routine's kernel. The number is the call's chunk or, for an update, its round."""
 
 
@@ -17,7 +17,7 @@ class Observer(Protocol):
     """It is passed the Executable each time, so that the two make no reference cycle."""
 
     def call(self, executable: Any) -> AbstractContextManager[Watch | None]:
-        """Surrounds a call, which then runs routine by routine and not in the native loop."""
+        """Surrounds a call, which then runs routine by routine, from Python."""
 
     def compiled(self, executable: Any) -> None:
         """Follows an explicit ``compile()``."""

@@ -1,50 +1,66 @@
-"""Memory for tensors that should not stay on their device.
+"""Memory for slots, on their device or off it.
 
-For a GPU that is pinned host memory, which copies asynchronously. For a CPU it is a
+Off chip is, for a GPU, pinned host memory, which copies asynchronously. For a CPU it is a
 memory-mapped file, whose pages leave the process after each use.
 """
 
+import ctypes
+import itertools
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tremula.errors import DeviceError
-from tremula.graph import Spec
+from tremula.graph import Key, Spec
+from tremula.transforms.layout import Slot
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-class MappedTensors:
-    """CPU tensors in one file, which has no name, and so disappears with the process."""
+def allocate_mapped(slots: Mapping[Key, Slot], folder: Path) -> dict[Key, Tensor]:
+    """Zeros for the mapped slots, in one file that has no name, and so goes with its tensors."""
+    specs = {key: slot.spec for key, slot in slots.items() if slot.mapped}
+    return dict(zip(specs, _mapped([*specs.values()], folder), strict=True)) if specs else {}
 
-    def __init__(self, specs: Sequence[Spec], folder: Path) -> None:
-        page = mmap.PAGESIZE
-        self._lengths = [-(-max(spec.nbytes, 1) // page) * page for spec in specs]
-        self._offsets = [sum(self._lengths[:index]) for index in range(len(specs))]
-        size = sum(self._lengths)
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder) as file:
-                _reserve(file.fileno(), size)
-                self._memory = mmap.mmap(file.fileno(), size)
-        except OSError as error:
-            raise DeviceError(
-                f"There is no room for {size / 2**20:.0f} MB of off-chip tensors in {folder} "
-                f"({error}). Free some space, or set TREMULA_CACHE_DIR to another folder."
-            ) from error
-        self.tensors = [self._view(s, at) for s, at in zip(specs, self._offsets, strict=True)]
 
-    def _view(self, spec: Spec, offset: int) -> Tensor:
-        count = max(spec.numel, 1)
-        flat = torch.frombuffer(self._memory, dtype=spec.dtype, count=count, offset=offset)
+def allocate(slot: Slot) -> Tensor:
+    """For a slot that is not mapped."""
+    if not slot.off_chip:
+        return slot.spec.empty(slot.device)
+    spec, strides = slot.spec, slot.spec.empty("meta").stride()
+    return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, pin_memory=True)
+
+
+def evict(mapped: Tensor) -> None:
+    """Give a mapped tensor's pages back to the system. Its contents stay in the file."""
+    _madvise(mapped.data_ptr(), mapped.nbytes, mmap.MADV_DONTNEED)
+
+
+def _mapped(specs: Sequence[Spec], folder: Path) -> list[Tensor]:
+    lengths = (-(-max(spec.nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE for spec in specs)
+    *offsets, size = itertools.accumulate(lengths, initial=0)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            _reserve(file.fileno(), size)
+            memory = mmap.mmap(file.fileno(), size)
+    except OSError as error:
+        raise DeviceError(
+            f"There is no room for {size / 2**20:.0f} MB of off-chip tensors in {folder} "
+            f"({error}). Free some space, or set TREMULA_CACHE_DIR to another folder."
+        ) from error
+
+    def view(spec: Spec, offset: int) -> Tensor:
+        flat = torch.frombuffer(memory, dtype=spec.dtype, count=max(spec.numel, 1), offset=offset)
         return flat.as_strided(spec.shape, spec.empty("meta").stride())
 
-    def evict(self, index: int) -> None:
-        """Give a tensor's pages back to the system. Its contents stay in the file."""
-        self._memory.madvise(mmap.MADV_DONTNEED, self._offsets[index], self._lengths[index])
+    return list(map(view, specs, offsets))
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -53,21 +69,3 @@ def _reserve(descriptor: int, size: int) -> None:
         os.posix_fallocate(descriptor, 0, size)
     else:
         os.ftruncate(descriptor, size)
-
-
-def pinned(spec: Spec) -> Tensor:
-    strides = spec.empty("meta").stride()
-    return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, pin_memory=True)
-
-
-def spill(tensors: Sequence[Tensor], folder: Path) -> list[Tensor]:
-    """Off-chip copies of tensors that are on one device."""
-    specs = [Spec.of(tensor) for tensor in tensors]
-    if tensors[0].device.type != "cpu":
-        pairs = zip(specs, tensors, strict=True)
-        return [pinned(spec).copy_(tensor, non_blocking=True) for spec, tensor in pairs]
-    mapped = MappedTensors(specs, folder)
-    for index, tensor in enumerate(tensors):
-        mapped.tensors[index].copy_(tensor)
-        mapped.evict(index)
-    return mapped.tensors

@@ -1,232 +1,181 @@
-"""Runs a Step's routines for one call, in the order of a schedule."""
+"""Runs a Step's calls on a State, all or nothing."""
 
+import contextlib
 import ctypes
-import functools
-import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from tremula.backends import direct
-from tremula.backends.native import NativeKernel, NativeLoop, Row
-from tremula.cache import Cache
-from tremula.graph import Key, Spec
+from tremula._torch.functional import without_autograd
+from tremula.cache import Cache, folder_for
+from tremula.errors import InputError
+from tremula.graph import Key
 from tremula.kernels.arena import arena_for
-from tremula.runtime import off_chip, schedule
-from tremula.runtime.graph_loop import Gpu, GraphLoop
+from tremula.runtime import off_chip
+from tremula.runtime.agreement import Agreement
+from tremula.runtime.binding import Binding
 from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.runtime.kernels import Kernels
 from tremula.runtime.observer import Watch
-from tremula.runtime.store import Store
-from tremula.transforms.driver import Step
+from tremula.runtime.state import KINDS, State, plain_tensors
+from tremula.runtime.streams import Streams
+from tremula.transforms.checks import PASSED
+from tremula.transforms.coefficients import STEADY, Coefficients
 from tremula.transforms.layout import Life
-from tremula.transforms.routine import Routine
-
-Values = dict[Key, Tensor]
-
-
-def rounds_and_chunks(step: Step) -> tuple[int, int]:
-    """A call is so many rounds of so many chunks. In training, each round ends in an update."""
-    plan, width = step.layout.plan, step.fusion.width
-    if plan.optimizer is not None:
-        return plan.iterations, plan.accumulation // width
-    chunks = plan.micro_batches // width
-    return (1, chunks) if step.overlap else (chunks, 1)
+from tremula.transforms.step import Step, written_by
 
 
 class Runner:
-    def __init__(self, step: Step, store: Store, kernels: Kernels, folder: Path) -> None:
-        self._step, self._store, self._kernels, self._folder = step, store, kernels, folder
-        self._plan, self._routines = step.layout.plan, step.routines
-        self._rounds, self._chunks = rounds_and_chunks(step)
+    def __init__(self, step: Step, state: State, coefficients: Coefficients | None) -> None:
+        self.step, self.state, self._coefficients = step, state, coefficients
+        self._plan = plan = step.layout.plan
+        self._agreement, self._folder = Agreement(plan), folder_for(plan.tuning)
+        self.kernels = Kernels(step.runs, plan.tuning, Cache(self._folder), self._agreement)
+        self._streams = Streams(step, to_host=not state.borrows)
         slots = step.layout.slots
-        self._streams = {k for k, slot in slots.items() if slot.life in (Life.CHUNK, Life.UPDATE)}
-        self._constants = {
-            routine: {key: x.to(routine.device) for key, x in routine.graph.constants.items()}
-            for routine in [*self._routines, *filter(None, [step.input_check])]
-        }
-        passed = {key for routine in self._routines for key in routine.results}
-        self._last_use = {k: r for r in self._routines for k in r.arguments if k in passed}
-        used = {key for routine in self._routines for key in routine.arguments if key in slots}
-        devices = {r.device for r in self._routines} | {slots[key].device for key in used}
-        plain = not passed and not any(slots[key].off_chip for key in used)
-        self._loops_natively = plain and all(device.type == "cpu" for device in devices)
-        self._may_capture = plain and _suits_a_cuda_graph(self._routines, devices)
-        self._loop: NativeLoop | GraphLoop | None = None
-        self._edition, self._tuned = -1, False
-        # Whoever shards tensors, or moves them off chip, wants the memory back.
-        frugal = any(slots[key].off_chip or slots[key].whole for key in used)
-        frugal |= self._plan.activation_location.off_chip
-        on_cpu = (routine.graph for routine in self._routines if routine.device.type == "cpu")
-        self._arena_users = [] if frugal else list(on_cpu)
-        self._arena: AbstractContextManager[None] | None = None
-        self.watch: Watch | None = None
-        self.completed = ctypes.c_int64()
-        """Counts the finished rounds. The caller zeroes it, so that no interrupt finds it stale."""
+        early = written_by(step.input_check, step.layout) if step.input_check else []
+        self._early_checks = [key for key in early if key.kind == "check"]
+        self._late_checks = [key for key in step.written if key.kind == "check"]
+        self._changing = [key for key in step.written if key.kind in KINDS]
+        self._buffers = [key for key in self._changing if slots[key].per_replica]
+        self._own: dict[Key, Tensor] = {}
+        self._binding: Binding | None = None
+        self._arena: contextlib.AbstractContextManager[None] | None = None
+        self._done = ctypes.c_int64()
 
-    def run(self, call: Mapping[Key, Tensor]) -> None:
-        """``call`` has the tensors of the slots that are not stored, always in one order."""
-        self._refresh()
-        loop = self._loop_for(call) if self._kernels.compiled else None
-        if self._arena is None:
-            self._arena = arena_for(self._arena_users, Cache(self._folder))
-        with self._arena:
-            if loop is None or self.watch is not None:
-                self._run_rounds(call, self._rounds, self.completed)
-            else:
-                loop.run([*call.values()], self._rounds, self.completed)
+    def bind(self) -> Binding:
+        """Give the State the form that this step needs, unless it has that form."""
+        if self._binding is None or self._binding.edition != self.state.edition:
+            self._binding = None  # The old derived values go before the new ones are made.
+            with plain_tensors(), without_autograd():
+                self._own = self._own or self._allocate()
+                self._binding = Binding(self.step, self.state, self._own, self.kernels)
+        return self._binding
 
     def release(self) -> None:
         """Give back the memory that is kept between calls."""
-        self._forget()
-        self._arena = None
+        self._own, self._binding, self._arena = {}, None, None
 
-    @property
-    def uploads(self) -> bool:
-        """Whether inputs are best left on the host, for the loop to fetch as it goes."""
-        return isinstance(self._loop, GraphLoop)
+    def set_coefficients(self, coefficients: Coefficients) -> None:
+        self._coefficients = coefficients
+        if self._own:
+            self._own[STEADY].copy_(coefficients.steady)
 
-    def _loop_for(self, call: Mapping[Key, Tensor]) -> NativeLoop | GraphLoop | None:
-        if self._loop is None and self._loops_natively:
-            self._loop = self._native_loop(call)
-        elif self._loop is None and self._may_capture and self._tuned and self.watch is None:
-            self._loop = self._graph_loop(call)
-        self._tuned = True  # In the first call, Triton's kernels tune themselves.
-        return self._loop
-
-    def _refresh(self) -> None:
-        """After the host has written or moved weights, redo the work that is done only once."""
-        if self._edition == self._store.edition:
-            return
-        self._forget()  # The old values go before the new ones are made.
-        for routine, constants in self._constants.items():
-            if prelude := routine.prelude:
-                given = {**self._store.tensors, **prelude.graph.constants}
-                values = direct.build(prelude)([given[k].to("cpu") for k in prelude.arguments])
-                for key, x in zip(prelude.results, values, strict=True):
-                    constants[key] = x if x.is_mkldnn else _with_strides(x, routine.arguments[key])
-        self._edition = self._store.edition
-
-    def _forget(self) -> None:
-        self._loop, self._edition, self._tuned = None, -1, False
-        for routine, constants in self._constants.items():
-            for key in routine.prelude.results if routine.prelude else ():
-                constants.pop(key, None)
-
-    def _run_rounds(self, call: Mapping[Key, Tensor], rounds: int, done: ctypes.c_int64) -> None:
-        tensors = {**self._store.tensors, **call}
-        plan, stages = self._plan, self._step.stages
-        order = schedule.pipelined if self._step.overlap else schedule.sequential
-        with DeferredInterrupt() as interrupt:
-            for round_ in range(rounds):
-                in_flight: dict[int, Values] = defaultdict(dict)
-                for tick in order(len(stages), self._chunks, plan.optimizer is not None):
-                    work = [
-                        (routine, action.chunk)
-                        for action in tick
-                        for routine in stages[action.stage].routines(action.backward)
-                    ]
-                    # A copy makes both devices wait, so copies come before any computation.
-                    for routine, chunk in work:
-                        self._transfer(routine, in_flight[chunk])
-                    for routine, chunk in work:
-                        row = round_ * self._chunks + chunk
-                        self.run_one(routine, tensors, row, in_flight[chunk])
-                for routine in self._step.updates:
-                    self.run_one(routine, tensors, round_, {})
-                done.value += 1
-                interrupt.deliver()
-
-    def run_one(
-        self, routine: Routine, tensors: Mapping[Key, Tensor], row: int, passed: Values
-    ) -> None:
-        """Run a routine, which takes values from ``passed`` and adds its own."""
-        self._refresh()
-        constants, homes, arguments = self._constants[routine], {}, []
-        for key, spec in routine.arguments.items():
-            if key in tensors:
-                x = tensors[key][row] if key in self._streams else tensors[key]
-            elif key in constants:
-                x = constants[key]
+    def run(self, inputs: Sequence[Tensor], watch: Watch | None = None) -> list[Tensor]:
+        self.kernels.before_call()
+        binding, state, plan = self.bind(), self.state, self._plan
+        if self._arena is None:
+            self._arena = self._new_arena()
+        with without_autograd():
+            state.copy_in(binding.mirrored)
+            call = self._accept(inputs, binding, watch)
+            before = self._snapshot(binding) if self._late_checks else {}
+            start, self._done.value = (state.micro_batches, state.updates), 0
+            try:
+                with self._arena:
+                    binding.run(call, self._done, watch)
+                if self._late_checks:
+                    self._undo_if_failed(binding, before)
+                self._advance(*start)
+            except BaseException:  # Ctrl-C can come at any point, so advancing twice is harmless.
+                if self._failure(self._late_checks):  # The updates so far came from bad data.
+                    self._restore(binding, before)
+                self._clear_accumulators(binding)
+                self._advance(*start)
+                raise
             else:
-                x = passed.pop(key) if self._last_use[key] is routine else passed[key]
-                x = _with_strides(x, spec)
-            if x.device != routine.device:  # Off chip, or shared with another stage.
-                homes[key], x = x, x.to(routine.device, non_blocking=routine.device.type != "cpu")
-            arguments.append(x)
-        kernel, watch = self._kernels[routine], self.watch
-        values = kernel(arguments) if watch is None else watch(routine, row, kernel, arguments)
-        results = dict(zip(routine.results, values, strict=True))
-        if homes:
-            staged = dict(zip(routine.arguments, arguments, strict=True))
-            for key in routine.writes:
-                if key in homes:
-                    homes[key].copy_(staged[key])
-        self._store.evict(routine.arguments)
-        passed.update((k, x) for k, x in self._spilled(results).items() if k in self._last_use)
+                if plan.broadcast_buffers and plan.total_replicas > 1:
+                    self._agreement.broadcast([binding.tensors[key] for key in self._buffers])
+            finally:
+                if binding.mirrored:
+                    state.copy_out(key for key in binding.mirrored if key in self.step.written)
+            return self._streams.results(call, inputs)
 
-    def _transfer(self, routine: Routine, passed: Values) -> None:
-        for key in routine.arguments if passed else ():
-            if key.kind in ("cut", "cotangent") and key in passed:
-                passed[key] = passed[key].to(
-                    routine.device, non_blocking=routine.device.type != "cpu"
-                )
+    def _allocate(self) -> dict[Key, Tensor]:
+        slots = self.step.layout.slots
+        slots = {k: s for k, s in slots.items() if s.life is Life.STORED and k.kind not in KINDS}
+        own = off_chip.allocate_mapped(slots, self._folder)
+        for key in slots.keys() - own.keys():
+            own[key] = off_chip.allocate(slots[key]).fill_(PASSED if key.kind == "check" else 0)
+        if self._coefficients is not None:
+            own[STEADY].copy_(self._coefficients.steady)
+        return own | {key: x.to(key.name[1]) for key, x in self.step.constants.items()}
 
-    def _spilled(self, results: Values) -> Values:
-        location = self._plan.activation_location
-        if not location.off_chip:
-            return results
-        large = [k for k, x in results.items() if x.numel() >= location.min_elements_off_chip]
-        if stash := [key for key in large if key.kind == "stash"]:
-            copies = off_chip.spill([results[key] for key in stash], self._folder)
-            results.update(zip(stash, copies, strict=True))
-        return results
+    def _new_arena(self) -> contextlib.AbstractContextManager[None]:
+        # Whoever shards tensors, or moves them off chip, wants the memory back.
+        if any(slot.off_chip or slot.whole for slot in self.step.layout.slots.values()):
+            return contextlib.nullcontext()
+        return arena_for(self.step.graphs_on_cpu(), Cache(self._folder))
 
-    def _native_loop(self, call: Mapping[Key, Tensor]) -> NativeLoop:
-        rows = {
-            key: Row(index, self._step.layout.slots[key].spec if key in self._streams else None)
-            for index, key in enumerate(call)
-        }
-        phases = []
-        for routine in self._routines:
-            kernel = self._kernels[routine]
-            assert isinstance(kernel, NativeKernel)
-            given: dict[Key, Tensor | Row] = {
-                **self._store.tensors,
-                **self._constants[routine],
-                **rows,
-            }
-            repeats = 1 if routine in self._step.updates else self._chunks
-            phases.append((kernel, repeats, [given[key] for key in routine.arguments]))
-        return NativeLoop(phases)
-
-    def _graph_loop(self, call: Mapping[Key, Tensor]) -> GraphLoop | None:
-        written = set(self._step.written)
-        gpu = Gpu(self._routines[0].device)
-        work = functools.partial(self._run_rounds, done=ctypes.c_int64())  # It is only recorded.
+    def _accept(
+        self, inputs: Sequence[Tensor], binding: Binding, watch: Watch | None
+    ) -> dict[Key, Tensor]:
+        """The call's own tensors, if all processes' inputs are good."""
+        state, error, call = self.state, None, {}
         try:
-            return GraphLoop(gpu, work, call, self._rounds, self._streams, written)
-        except RuntimeError as error:  # Nothing has run, so the state is as it was.
-            self._may_capture = False
-            reason = str(error).strip().partition("\n")[0]
-            warnings.warn(f"The step runs without a CUDA graph ({reason}).", stacklevel=2)
-            return None
+            call = self._streams.inputs(inputs, leave=watch is None and binding.uploads())
+            if self._early_checks:
+                error = self._check_inputs(call, binding, watch)
+        except InputError as bad_input:
+            error = bad_input
+        shared_seed = self._raise_together(error, state.seed)
+        self._streams.add_outputs(call)
+        counts = (state.micro_batches, state.updates)
+        return call | self._streams.scalars(state.seed, shared_seed, *counts, self._coefficients)
 
+    def _check_inputs(
+        self, call: Mapping[Key, Tensor], binding: Binding, watch: Watch | None
+    ) -> InputError | None:
+        slots, binding.input_check.watch = self.step.layout.slots, watch
+        whole = {key: x.flatten(0, 1).to(slots[key].device) for key, x in call.items()}
+        binding.input_check.run(whole, 1, ctypes.c_int64())
+        return self._failure(self._early_checks)
 
-def _suits_a_cuda_graph(routines: Sequence[Routine], devices: set[torch.device]) -> bool:
-    """A graph has one GPU, and cannot call the host or another process."""
-    targets = (node.target for routine in routines for node in routine.graph.nodes)
-    return [device.type for device in devices] == ["cuda"] and all(
-        getattr(target, "namespace", "aten") in ("aten", "prims") for target in targets
-    )
+    def _failure(self, checks: Sequence[Key]) -> InputError | None:
+        for key in checks:
+            if (offender := self._own[key].item()) != PASSED:
+                for other in checks:
+                    self._own[other].fill_(PASSED)
+                check = self.step.checks[key]
+                return InputError(check.message.replace("{value}", str(offender)), check.source)
+        return None
 
+    def _raise_together(self, error: InputError | None, seed: int) -> int:
+        """Raise in every process if any has an error. Returns the first process's seed."""
+        if not self._agreement.alone:
+            own = (self._plan.process_index + 1) * (error is not None)
+            failed, seed = self._agreement.maximum([own, self._agreement.from_first(seed % 2**63)])
+            if failed and error is None:
+                error = InputError(f"Process {failed - 1} was given bad data: see its error.")
+        if error is not None:
+            raise error
+        return seed % 2**63
 
-def _with_strides(x: Tensor, spec: Spec) -> Tensor:
-    """Compiled code has its arguments' strides built in."""
-    if x.is_contiguous() if spec.strides is None else x.stride() == spec.strides:
-        return x
-    return spec.empty(x.device).copy_(x)
+    def _snapshot(self, binding: Binding) -> dict[Key, Tensor]:
+        keys = (key for key in self._changing if key.kind != "accumulator")
+        return {key: binding.tensors[key].clone() for key in keys}
+
+    def _undo_if_failed(self, binding: Binding, before: Mapping[Key, Tensor]) -> None:
+        try:
+            self._raise_together(self._failure(self._late_checks), 0)
+        except InputError:
+            self._restore(binding, before)
+            raise
+        self.state.evict(before)
+
+    def _restore(self, binding: Binding, before: Mapping[Key, Tensor]) -> None:
+        with DeferredInterrupt():
+            for key, tensor in before.items():
+                binding.tensors[key].copy_(tensor)
+            self._done.value = 0
+            self.state.evict(before)
+
+    def _clear_accumulators(self, binding: Binding) -> None:
+        for key in (key for key in self._changing if key.kind == "accumulator"):
+            binding.tensors[key].zero_()
+            self.state.evict([key])
+
+    def _advance(self, micro_batches: int, updates: int) -> None:
+        state, plan, done = self.state, self._plan, self._done.value
+        state.micro_batches = micro_batches + plan.micro_batches // self.step.schedule.rounds * done
+        state.updates = updates + (done if plan.optimizer is not None else 0)

@@ -12,10 +12,12 @@ from tremula.graph import Key
 from tremula.ops.random_bits import MASK, derive, mix, rounding_keys
 from tremula.plan import Keep
 from tremula.program import RANDOM
-from tremula.runtime.runner import rounds_and_chunks
 from tremula.transforms.coefficients import PER_STEP, Coefficients
-from tremula.transforms.driver import Step
-from tremula.transforms.layout import CHUNK_ROUNDING, PROGRESS, UPDATE_ROUNDING, Life
+from tremula.transforms.layout import CHUNK_ROUNDING, GRADIENT_NORM, PROGRESS, UPDATE_ROUNDING, Life
+from tremula.transforms.schedule import refs_in
+from tremula.transforms.step import Step
+
+_CPU = torch.device("cpu")
 
 
 def _seeds(seed: int, stream: int, first: int, count: int) -> np.ndarray:
@@ -35,11 +37,11 @@ class _Stream(NamedTuple):
 
 
 class Streams:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, to_host: bool) -> None:
         self._layout = layout = step.layout
         self._plan, program = layout.plan, layout.program
-        self._rounds, self._chunks = rounds_and_chunks(step)
-        used = {key for routine in step.routines for key in routine.arguments}
+        self._rounds, self._chunks = step.rounds_and_chunks
+        used = {ref.key for ref in refs_in(step.schedule.body)}
         rows = {Life.CHUNK: (self._rounds * self._chunks,), Life.UPDATE: (self._rounds,)}
 
         def stream(key: Key) -> _Stream:
@@ -57,8 +59,11 @@ class Streams:
             zeroed = mode.keep is Keep.SUM or output.key not in used
             self._outputs.append((output, torch.zeros if zeroed else torch.empty))
             shape = (*grid, *spec.shape) if mode.keep is Keep.ALL else None
-            moves = (output.device.type, output.dtype) != ("cpu", spec.dtype)
-            self._results.append((output.key, shape, mode.period, spec.dtype if moves else None))
+            form = (_CPU if to_host else output.device, spec.dtype)
+            moves = form != (output.device, output.dtype)
+            self._results.append((output.key, shape, mode.period, form if moves else None))
+        extras = (GRADIENT_NORM, *(Key("gradient", name) for name in program.trainable))
+        self._extras = {key: layout.slots[key] for key in extras if key in layout.slots}
         scalars = (RANDOM, CHUNK_ROUNDING, UPDATE_ROUNDING, PROGRESS, PER_STEP)
         self._scalars = {key: stream(key) for key in scalars if key in used}
 
@@ -84,6 +89,8 @@ class Streams:
     def add_outputs(self, call: dict[Key, Tensor]) -> None:
         for (key, shape, dtype, device), make in self._outputs:
             call[key] = make(*shape, dtype=dtype, device=device)
+        for key, slot in self._extras.items():
+            call[key] = slot.spec.empty(slot.device)
 
     def scalars(
         self, seed: int, shared_seed: int, counter: int, step: int, table: Coefficients | None
@@ -117,16 +124,16 @@ class Streams:
         }
 
     def results(self, call: dict[Key, Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs, on the host. Also passes changes to inputs back to the caller."""
+        """The outputs, then any gradient norm and gradients. Changed inputs go back too."""
         for key in self._changed:
             x = inputs[key.name]
             x.detach().copy_(call[key].view(x.shape))
         results = []
-        for key, shape, period, dtype in self._results:
+        for key, shape, period, form in self._results:
             x = call[key]
             if shape is not None:
                 x = x.view(*shape)
                 if period > 1:
                     x = x[period - 1 :: period].contiguous()
-            results.append(x if dtype is None else x.to("cpu", dtype))
-        return results
+            results.append(x if form is None else x.to(*form))
+        return results + [call[key] for key in self._extras]

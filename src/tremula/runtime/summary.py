@@ -1,7 +1,10 @@
 """What the engine made of a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from tremula.runtime.kernels import Kernels
+from tremula.transforms.step import Step
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Summary:
     """By weight and kind of state."""
     accumulators: Mapping[tuple[str, int], Placement]
     """By weight and stage. Empty when gradients go straight to the optimiser."""
+    schedule: str = field(default="", repr=False)
+    """What one call does, in order."""
 
     def __str__(self) -> str:
         text = (
@@ -52,3 +57,34 @@ class Summary:
         if self.recomputed_segments:
             text += f"; {self.recomputed_segments} of {self.segments} segments recomputed"
         return text
+
+
+def summarise(step: Step, kernels: Kernels) -> Summary:
+    segments = step.layout.segments
+
+    def placements(kind: str) -> dict:
+        return {
+            key.name: Placement(
+                str(slot.device), slot.spec.nbytes, slot.off_chip, slot.whole is not None
+            )
+            for key, slot in step.layout.slots.items()
+            if key.kind == kind
+        }
+
+    return Summary(
+        backend="inductor" if kernels.compiled else "direct",
+        fusion_width=step.fusion.width,
+        fusion_reason=step.fusion.reason,
+        stages=len(step.stages),
+        overlapped=step.overlap,
+        segments=len(segments),
+        recomputed_segments=sum(segment.recompute for segment in segments),
+        devices=tuple(map(str, step.layout.devices)),
+        kernels=kernels.rows(),
+        compiling_gains=kernels.gains,
+        compile_seconds=kernels.compile_seconds,
+        weights=placements("state"),
+        optimizer_state=placements("optimizer"),
+        accumulators=placements("accumulator"),
+        schedule=str(step.schedule),
+    )

@@ -1,7 +1,7 @@
 """Applies the transforms, in the one order that works."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -15,52 +15,18 @@ from tremula.transforms.coefficients import Coefficients
 from tremula.transforms.cut import Segment, cut
 from tremula.transforms.fuse import Fusion, choose_fusion
 from tremula.transforms.ignored import zero_ignored_rows
-from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Layout
+from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Given, Layout
 from tremula.transforms.narrow import skip_unread_rows
 from tremula.transforms.precision import compute_half_in_float
 from tremula.transforms.random import own_random_numbers
 from tremula.transforms.recompute import split_passes
 from tremula.transforms.routine import Builder, Routine, chooser_for
+from tremula.transforms.schedule import Actions, Run
+from tremula.transforms.scheduling import schedule
+from tremula.transforms.step import Stage, Step, Work
 
 _OFF_CHIP_PIECES = 8
 """Off-chip state streams through the update in about this many pieces."""
-
-
-@dataclass(frozen=True)
-class Stage:
-    forward: tuple[Routine, ...]
-    backward: tuple[Routine, ...]
-
-    def routines(self, backward: bool) -> tuple[Routine, ...]:
-        return self.backward if backward else self.forward
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """Everything that the runtime needs to run a call."""
-
-    layout: Layout
-    fusion: Fusion
-    stages: tuple[Stage, ...]
-    overlap: bool
-    """Whether the stages may work on different chunks at once."""
-    updates: tuple[Routine, ...]
-    """Run after each update's chunks. Empty if the one forward routine does that as well."""
-    checks: Mapping[Key, Check]
-    input_check: Routine | None
-    """Checks a whole call's data, before the call changes anything."""
-
-    @property
-    def routines(self) -> list[Routine]:
-        """In the order in which one chunk meets them."""
-        forward = [routine for stage in self.stages for routine in stage.forward]
-        backward = [routine for stage in reversed(self.stages) for routine in stage.backward]
-        return [*forward, *backward, *self.updates]
-
-    @property
-    def written(self) -> list[Key]:
-        """The slots that a call changes."""
-        return list(dict.fromkeys(key for routine in self.routines for key in routine.writes))
 
 
 def build_step(
@@ -68,6 +34,7 @@ def build_step(
     plan: Plan,
     devices: Sequence[torch.device],
     coefficients: Coefficients | None,
+    given: Given,
 ) -> Step:
     """``devices`` has the real device of each of one replica's virtual IPUs."""
     on_cpu = all(device.type == "cpu" for device in devices)
@@ -88,7 +55,7 @@ def build_step(
     overlap = plan.strategy is Strategy.PIPELINED and _may_overlap(program, segments)
     # Before autodiff too: one backward pass of all lanes makes no per-lane weight gradients.
     fusion = choose_fusion(program, plan, on_cpu, segments[-1].stage + 1 if overlap else 1)
-    layout = Layout(program, plan, segments, devices, fusion.width)
+    layout = Layout(program, plan, segments, devices, fusion.width, given)
     named_checks = {Key("check", number): check for number, check in enumerate(checks)}
     whole_step = False
     if coefficients is not None:
@@ -106,8 +73,8 @@ def build_step(
             layout.add_accumulators()
     stages = _trace_stages(layout, fusion, whole_step)
     updates = _trace_updates(layout) if coefficients is not None and not whole_step else ()
-    input_check = _trace_input_check(layout, early_checks) if early_checks.outputs else None
-    return Step(layout, fusion, stages, overlap, updates, named_checks, input_check)
+    input_check = _trace_input_check(layout, early_checks) if early_checks.outputs else ()
+    return schedule(Work(layout, fusion, stages, overlap, updates), input_check, named_checks)
 
 
 def _keeps_stages(program: Program, plan: Plan, devices: Sequence[torch.device]) -> bool:
@@ -160,7 +127,8 @@ def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Sta
         if late.outputs:
             routine = Routine.of(f"backward {index}", late, chooser_for(layout, device), layout)
             backward[segment.stage].insert(0, routine)
-    return tuple(Stage(tuple(f), tuple(b)) for f, b in zip(forward, backward, strict=True))
+    pairs = zip(forward, backward, strict=True)
+    return tuple(Stage(tuple(map(Run, f)), tuple(map(Run, b))) for f, b in pairs)
 
 
 def _update_pieces(layout: Layout) -> list[tuple[torch.device, list[str]]]:
@@ -181,7 +149,7 @@ def _update_pieces(layout: Layout) -> list[tuple[torch.device, list[str]]]:
     return pieces
 
 
-def _trace_updates(layout: Layout) -> tuple[Routine, ...]:
+def _trace_updates(layout: Layout) -> Actions:
     pieces, routines = _update_pieces(layout), []
     # A norm over all weights is needed before any piece starts. Measuring reduces the
     # gradients a second time, rather than keep a second copy of them.
@@ -209,17 +177,18 @@ def _trace_updates(layout: Layout) -> tuple[Routine, ...]:
             if index == len(pieces) - 1:
                 update.conclude(builder, measures)
         routines.append(builder.finish(f"update {index}"))
-    return tuple(routines)
+    return tuple(map(Run, routines))
 
 
-def _trace_input_check(layout: Layout, graph: Graph) -> Routine:
+def _trace_input_check(layout: Layout, graph: Graph) -> Actions:
     """One routine for all of a call's micro-batches, taken as one chunk."""
     program = replace(layout.program, graph=graph, gradient_outputs={})
     segment = Segment(graph, 0, 0, False, frozenset())
-    wide = Layout(program, layout.plan, [segment], layout.devices, layout.plan.micro_batches)
+    plan = layout.plan
+    wide = Layout(program, plan, [segment], layout.devices, plan.micro_batches, layout.given)
     wide.slots |= {key: slot for key, slot in layout.slots.items() if key.kind == "state"}
     layout.slots |= {key: wide.slots[key] for key in graph.outputs}
     builder = Builder(wide, layout.devices[0], CHUNK_ROUNDING)
     with builder.tracer.active(gradients=False):
         SegmentPass(builder, 0, {}, {}).forward()
-    return builder.finish("input check")
+    return (Run(builder.finish("input check")),)

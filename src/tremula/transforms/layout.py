@@ -1,8 +1,8 @@
 """Every tensor that outlives a routine: its shape, its type and where it lives."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -10,7 +10,7 @@ from tremula import optim
 from tremula.errors import PlanError
 from tremula.graph import Key, Spec, descendants, is_view
 from tremula.optim.sgd import accumulates_into_velocity
-from tremula.plan import Group, Grouping, Keep, Location, Output, Plan
+from tremula.plan import Gradients, Group, Grouping, Keep, Location, Output, Plan, PyTorch
 from tremula.program import RANDOM, Program
 from tremula.transforms.coefficients import PER_STEP, STEADY, Coefficients
 from tremula.transforms.cut import Segment
@@ -23,6 +23,8 @@ CHUNK_ROUNDING, UPDATE_ROUNDING = Key("rounding", "chunk"), Key("rounding", "upd
 """Seeds for stochastic rounding. All replicas get the same, or their weights would part."""
 DYNAMIC_SCALE = Key("dynamic scale")
 """Automatic loss scaling: the factor on the loss scale, and the updates since it changed."""
+GRADIENT_NORM = Key("gradient norm")
+"""Before clipping, in a call's last update."""
 
 
 class Life(enum.Enum):
@@ -47,6 +49,25 @@ class Slot:
     per_replica: bool = False
     """The first axis is this process's replicas."""
 
+    @property
+    def host_shape(self) -> tuple[int, ...]:
+        """The shape in which the host reads and writes it."""
+        return self.spec.shape[1:] if self.per_replica else (self.whole or self.spec).shape
+
+    @property
+    def mapped(self) -> bool:
+        """Whether its memory is a file's."""
+        return self.off_chip and self.device.type == "cpu"
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a State that other executables, or the user, also use has already settled."""
+
+    strides: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)
+    changing: frozenset[Key] = frozenset()
+    """The weights that may change between calls without notice."""
+
 
 def at_least_float(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
@@ -60,7 +81,9 @@ class Layout:
         segments: Sequence[Segment],
         devices: Sequence[torch.device],
         width: int,
+        given: Given,
     ) -> None:
+        self.given = given
         self.program, self.plan, self.segments = program, plan, segments
         self.devices = [devices[segment.ipu] for segment in segments]
         self.lanes = Lanes(width, plan.replicas, plan.processes, plan.process_index)
@@ -97,7 +120,7 @@ class Layout:
         """The weights in memory that only the host ever writes."""
         changing = {*self.program.written, *self.program.trainable}
         keys = (Key("state", name) for name in self.program.state if name not in changing)
-        return {key for key in keys if not self.slots[key].off_chip}
+        return {key for key in keys if not self.slots[key].off_chip} - self.given.changing
 
     def add(self, key: Key, spec: Spec, life: Life = Life.STORED) -> None:
         self.slots[key] = Slot(spec, self.home(key), life)
@@ -130,6 +153,8 @@ class Layout:
                 )
             groups = program.groups[name].count(self.plan.total_replicas)
             spec = Spec((groups, *spec.shape), spec.dtype)
+        elif name in self.given.strides:
+            spec = replace(spec, strides=self.given.strides[name])
         elif self._is_image_kernel(key):
             strides = torch.empty(spec.shape, device="meta", memory_format=torch.channels_last)
             spec = replace(spec, strides=Spec.of(strides).strides)
@@ -184,13 +209,18 @@ class Layout:
         self.add(UPDATE_ROUNDING, Spec((2,), torch.int32), Life.UPDATE)
         if optimizer.automatic_loss_scaling:
             self.add(DYNAMIC_SCALE, Spec((2,), torch.float32))
+        if isinstance(optimizer.rule, PyTorch) and optimizer.clips:
+            self.add(GRADIENT_NORM, Spec((), torch.float32), Life.CALL)
         members = {name: i for i, group in enumerate(optimizer.groups) for name in group.weights}
         locations = (plan.weight_location, plan.optimizer_location, plan.accumulator_location)
         for name in self.program.trainable:
             if name not in members:
                 raise PlanError(f"The weight {name} is in none of the optimiser's groups.")
             self.group_index[name] = members[name]
-            if any(self._shards(name, location) for location in locations):
+            if isinstance(optimizer.rule, Gradients):
+                home = self.home(Key("state", name))
+                self.slots[Key("gradient", name)] = Slot(self.whole[name], home, Life.CALL)
+            elif any(self._shards(name, location) for location in locations):
                 self.sharded.add(name)
             slots = optim.implementation(optimizer.rule).slots(optimizer.rule, self.group(name))
             for slot, kind in slots.items():
@@ -211,6 +241,8 @@ class Layout:
             location, dtype = plan.accumulator_location, optimizer.accumulator_dtype
             if plan.accumulation == 1:  # The gradient only waits here, so do not round it.
                 dtype = at_least_float(self.whole[name].dtype)
+                if (waits := plan.optimizer_location.of(name)).off_chip:  # For the optimiser.
+                    location = replace(waits, sharded=location.of(name).sharded)
             slot = self._placed(name, dtype, location, self._shards(name, location))
             for segment, device in zip(self.segments, self.devices, strict=True):
                 key = Key("accumulator", (name, segment.stage))
