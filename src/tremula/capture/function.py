@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from tremula._torch.functional import functionalize, gradient_hooks
 from tremula._torch.modules import checkpoints_as
 from tremula._torch.tracing import is_fake, reads_fake_data, real_tensors, retrace
+from tremula.capture.cuda_semantics import cuda_semantics
 from tremula.capture.recorder import READS_VALUE, Recorder
 from tremula.capture.scope import is_capturing, recomputed_alone
 from tremula.capture.tensor_hooks import TensorHooks
@@ -56,6 +57,7 @@ def capture(
     with (
         recorder.active(),
         _Undispatched(recorder, hooks),
+        cuda_semantics(),
         checkpoints_as(recomputed_alone, when=is_capturing),
     ):
         fake_state = {
