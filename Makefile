@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kernels sanitize lint install
+.PHONY: demo test test-kernels test-oldest sanitize gpu-check lint install
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -16,6 +16,26 @@ KERNEL_TESTS = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 
 
 test-kernels: install
 	$(OTHER_WIDTH) $(KERNEL_TESTS)
+
+# The oldest PyTorch, laid over the environment. It shares the newest's CUDA libraries.
+OLDEST := .venv/oldest
+OLDEST_TESTS = tests/test_promises tests/test_cuda \
+	$(addprefix tests/test_engine/test_,versions.py precision.py training.py) \
+	$(addprefix tests/test_kernels/test_,attention_forms.py chain_rows.py) tests/test_poptorch/test_calls.py
+
+test-oldest: $(OLDEST)/installed
+	PYTHONPATH=$(abspath $(OLDEST)) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 \
+	--dist worksteal $(OLDEST_TESTS) -k "not inductor and not test_rows or test_versions"
+
+$(OLDEST)/installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(OLDEST) \
+	'torch==2.11.*' 'torchvision==0.26.*' 'triton==3.6.*'
+	ln -sfn $(abspath .venv)/lib/python*/site-packages/nvidia $(OLDEST)/nvidia
+	touch $@
+
+# Installs nothing, so it needs no network. CHECK="--device cpu" rehearses it.
+gpu-check:
+	PYTHONPATH=$(abspath src):$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(CHECK)
 
 sanitize: install
 	CXX="g++ -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \

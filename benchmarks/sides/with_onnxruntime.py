@@ -16,10 +16,14 @@ def prepare(workload: Workload, device: str) -> Callable[[], Side]:
     options.intra_op_num_threads = torch.get_num_threads()
     provider = f"{device.upper()}ExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
-        raise RuntimeError(f"This ONNX Runtime has no {provider}: install onnxruntime-gpu.")
+        raise RuntimeError(
+            f"This ONNX Runtime has no {provider}. Run `pip uninstall onnxruntime`, and then "
+            "`pip install onnxruntime-gpu`: the two cannot be installed together."
+        )
+    settings = {"use_tf32": "0"} if device == "cuda" else {}  # As on the other sides.
 
     def start() -> Side:
-        session = onnxruntime.InferenceSession(model, options, [provider])
+        session = onnxruntime.InferenceSession(model, options, [(provider, settings)])
         return Side(lambda: session.run(None, inputs)[0], output_result, lambda: len(model))
 
     return start

@@ -20,8 +20,17 @@ def _trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+def _zeros(weights: list[Tensor]) -> list[Tensor]:
+    """State for a step to change. torch.compile makes no CUDA graph unless it will stay put."""
+    tensors = [torch.zeros_like(weight) for weight in weights]
+    for tensor in tensors:
+        if tensor.is_cuda:
+            torch._dynamo.mark_static_address(tensor)
+    return tensors
+
+
 def _sgd(weights: list[Tensor], rate: float) -> tuple[Update, Moments]:
-    velocities = [torch.zeros_like(weight) for weight in weights]
+    velocities = _zeros(weights)
 
     @torch.no_grad()
     def update(gradients: Sequence[Tensor]) -> None:
@@ -34,7 +43,7 @@ def _sgd(weights: list[Tensor], rate: float) -> tuple[Update, Moments]:
 
 def _lamb(weights: list[Tensor], rate: float) -> tuple[Update, Moments]:
     """PyTorch has no LAMB, so this is it in ``foreach`` operators."""
-    means, squares = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
+    means, squares = _zeros(weights), _zeros(weights)
 
     @torch.no_grad()
     def update(gradients: Sequence[Tensor]) -> None:
@@ -92,7 +101,7 @@ def _compile(function: Callable[..., Any], device: str, whole: bool = True) -> C
 def _compiled_step(workload: Workload, model: nn.Module, device: str) -> tuple[Step, Moments]:
     weights, count = list(model.parameters()), workload.accumulation
     update, moments = (_sgd if workload.optimizer == "momentum" else _lamb)(weights, workload.rate)
-    totals = [torch.zeros_like(weight) for weight in weights if count > 1]
+    totals = _zeros(weights) if count > 1 else []
 
     def whole(x: Tensor, labels: Tensor) -> Tensor:
         loss = model(x, labels)
@@ -128,6 +137,7 @@ def prepare(
     channels_last: bool = True,
     double: bool = False,
 ) -> Callable[[], Side]:
+    torch.backends.cudnn.allow_tf32 = False  # float32 is float32, as it is in Tremula.
     model, batches = workload.model().to(device), workload.batches()
     if double:
         model = model.double()
