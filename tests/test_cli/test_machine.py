@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from tremula.cache import Cache
-from tremula.poprun import cores
-from tremula.runtime import pool
+from tremula.runtime import cores, pool
 
 HOLDER = "from tremula.runtime import pool; lease = pool.acquire(2); print(flush=True); input()"
 

@@ -1,14 +1,18 @@
 """The parts of poprun that need no processes."""
 
+import json
 import random
 import re
 import shlex
 
 import pytest
+import torch
 
-from tremula.poprun import arguments, cores, failure, messages
+import tremula
+from tremula.poprun import arguments, failure, messages, parser
 from tremula.poprun.console import Console, Display
 from tremula.poprun.job import LaunchError
+from tremula.runtime import cores
 from tremula.sdk import poprun_flags
 
 
@@ -53,6 +57,14 @@ def test_a_command_line_written_for_a_pod(monkeypatch):
         ("--host localhost,127.0.0.1 x", "twice"),
         ("--host a,,b x", "host names"),
         ("--host=-oOption x", "host names"),
+        ("--host a[2-1] x", "rising ranges"),
+        ("--host a[0-999]b[0-999] x", "at most 10000 hosts"),
+        ("--host a[1,b x", "host names"),
+        ("--host-file missing x", "Cannot read missing"),
+        ("--host-file /dev/null x", "has none"),
+        ("--import-config missing x", "Cannot read missing"),
+        ("--version-format xml", "invalid choice"),
+        ("--vipu-partition-attempts 0 x", "positive whole number"),
         ("--vipu-server-port 99999 x", "a port"),
         ("--update-partition=maybe x", "yes or no"),
         ("--nonsense=1 x", "unrecognized"),
@@ -69,9 +81,50 @@ def test_bad_command_lines(line, message):
         parse(line)
 
 
+def test_hosts_come_as_ranges_or_from_a_file(tmp_path):
+    request = parse("--host pod[0-2,4],me@r[1,2]n[09-10] --vipu-partition-attempts 3 x")
+    racks = ["me@r1n09", "me@r1n10", "me@r2n09", "me@r2n10"]
+    assert request.job.hosts == ["pod0", "pod1", "pod2", "pod4", *racks]
+    assert request.hints == ["--vipu-partition-attempts"]
+    (tmp_path / "hosts").write_text("one\n\n# spare\n pod[1-2] \n")
+    assert parse(f"--host-file {tmp_path}/hosts x").job.hosts == ["one", "pod1", "pod2"]
+    with pytest.raises(LaunchError, match="exclude each other"):
+        parse(f"--host-file {tmp_path}/hosts -H two x")
+
+
+def test_options_are_stored_and_the_command_line_overrides_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = "-H a,b --num-inst 4 --tag-output no --mpi-local-args '-x A=\"1 # 2\"'"
+    first = parse(f"{options} --export-config pod.conf train")
+    again = parse("--import-config pod.conf train")
+    assert (again.job.hosts, again.job.instances) == (["a", "b"], 4)
+    assert (again.job.environment["A"], again.display) == ("1 # 2", first.display)
+    changed = parse("--import-config pod.conf -H c --tag-output yes train")
+    assert (changed.job.hosts, changed.job.instances) == (["c"], 4)
+    assert changed.display == parse("train").display
+    with pytest.raises(LaunchError, match="add --overwrite-config"):
+        parse("--export-config pod.conf train")
+    with pytest.raises(LaunchError, match="must be a multiple"):
+        parse("--num-instances 2 --num-replicas 3 --export-config pod.conf --overwrite-config")
+    update = "--import-config pod.conf --export-config pod.conf --overwrite-config"
+    assert parse(f"{update} --num-replicas 8") is None
+    job = parse("--import-config pod.conf train").job
+    assert (job.hosts, job.instances, job.replicas) == (["a", "b"], 4, 8)
+    (tmp_path / "pod.conf").write_text("instances=4")
+    with pytest.raises(LaunchError, match="not 'instances=4'"):
+        parse("--import-config pod.conf train")
+
+
+def test_the_version_comes_as_text_or_json(capsys):
+    assert parse("--version") is None
+    assert capsys.readouterr().out == f"poprun {tremula.__version__}\n"
+    parse("--version --version-format full-json")
+    assert torch.__version__.startswith(json.loads(capsys.readouterr().out)["torch"])
+
+
 def test_every_option_in_the_table_is_known():
     for entry in poprun_flags.ENTRIES:
-        assert entry.name.partition("=")[0] in arguments._make_parser().types
+        assert entry.name.partition("=")[0] in parser.make_parser().types
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ from tremula.cache import Cache, size_limit
 from tremula.cli._table import columns
 from tremula.cli.cache import chosen_folder
 from tremula.errors import TremulaError
-from tremula.poprun import cores
-from tremula.runtime import pool
+from tremula.runtime import cores, pool
 from tremula.toolchain import compiler
 
 _LOW_DISK_BYTES = 2**30

@@ -1,24 +1,24 @@
-"""poprun's command line."""
+"""From poprun's command line to a job."""
 
 import argparse
 import json
-import math
 import os
+import platform
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from importlib import metadata
+from typing import Any
 
 import tremula
-from tremula.poprun import hosts, mpi_arguments
+from tremula.poprun import hosts, mpi_arguments, parser
 from tremula.poprun.console import Display
 from tremula.poprun.job import LOCALHOST, Job, LaunchError
 from tremula.sdk import poprun_flags
 
-_ON, _OFF = ("yes", "true", "on", "1"), ("no", "false", "off", "0")
-# What other hosts take over without -x.
 _ENGINE_OPTIONS = "POPLAR_ENGINE_OPTIONS"
+# What other hosts take over without -x.
 _FORWARDED = re.compile(
     r"(TREMULA|POPTORCH|POPART|POPLAR|TORCH|TORCHINDUCTOR|NCCL|GLOO|OMP|MKL|PYTHON)_.*"
     r"|PATH|LD_LIBRARY_PATH|PYTHON(PATH|HASHSEED|UNBUFFERED|WARNINGS)|VIRTUAL_ENV"
@@ -35,139 +35,14 @@ class Request:
     print_topology: bool
 
 
-def _bounded(kind: str, low: float, high: float) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        try:
-            if low <= (value := int(text)) < high:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected {kind}, not {text!r}")
-
-    return read
-
-
-_count = _bounded("a positive whole number", 1, math.inf)
-_index = _bounded("an instance's number", 0, math.inf)
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in _ON + _OFF:
-        raise argparse.ArgumentTypeError(f"expected yes or no, not {text!r}")
-    return text.lower() in _ON
-
-
-def _indices(text: str) -> list[int]:
-    return [_index(part) for part in text.split(",")]
-
-
-def _hosts(text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
-    for name in names:
-        if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.-]*", name):
-            raise argparse.ArgumentTypeError(
-                f"expected [user@]host names with commas, not {name!r}"
-            )
-    return names
-
-
-_KINDS = {"text": str, "count": _count, "port": _bounded("a port", 1, 65536), "switch": _switch}
-
-
-class _Parser(argparse.ArgumentParser):
-    """Notes each option's type, which is needed to find where the command begins."""
-
-    def __init__(self) -> None:
-        self.types: dict[str, Any] = {}
-        super().__init__(
-            prog="poprun",
-            usage="poprun [options] command [arguments]",
-            description="Start the instances of a distributed program, on one host or several.",
-            epilog="\n  ".join(["accepted without effect:", *poprun_flags.HINTS]),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-
-    def add(self, *names: str, type: Any = str, **details: Any) -> None:
-        self.types.update(dict.fromkeys(names, type))
-        details.setdefault("metavar", {_switch: "yes|no", _count: "N", _indices: "I,J"}.get(type))
-        self.add_argument(*names, type=type, **details)
-
-    def error(self, message: str) -> NoReturn:
-        raise LaunchError(f"{message}. See poprun --help.")
-
-    def split(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
-        """Our options, each as one word, and the command, whose options are not ours to read."""
-        options, rest = [], list(words)
-        while rest and rest[0].startswith("-"):
-            word = rest.pop(0)
-            if word == "--":
-                break
-            matches = [name for name in self.types if name.startswith(word) and word[:2] == "--"]
-            name = word if word in self.types else matches[0] if len(matches) == 1 else None
-            bare = not rest or rest[0].lower() not in _ON + _OFF
-            if name and self.types[name] is _switch and bare:
-                word += "=yes"
-            elif name and rest:
-                word += f"={rest.pop(0)}"
-            options.append(word)
-        return options, rest
-
-
-def _make_parser() -> _Parser:
-    parser = _Parser()
-    add = parser.add
-    add("--num-instances", type=_count, help="processes in all (default: one for each host)")
-    add("--num-replicas", type=_count, help="replicas in all (default: one for each instance)")
-    add("--ipus-per-replica", type=_count, default=1, help="virtual IPUs for each (default: 1)")
-    add("-H", "--host", type=_hosts, action="extend", metavar="A,B", help="hosts to run on")
-    add("--host-subnet", metavar="NET", help="the subnet or interface on which hosts talk")
-    add("--remote-shell", metavar="COMMAND", help="what reaches other hosts (default: ssh)")
-    add("--remote-python", default=sys.executable, metavar="PATH", help="Python on other hosts")
-    for name in ("--mpi-global-args", "--mpi-local-args"):
-        add(name, dest="mpi", action="append", metavar="TEXT", help="such as '-x NAME=VALUE'")
-    add("--instance-mpi-local-args", action="append", metavar="I:TEXT", help="-x for instance I")
-    for stream in ("output", "stdout", "stderr"):
-        add(
-            f"--only-{stream}-from-instance",
-            type=_indices,
-            action="extend",
-            help=f"hide the other instances' {stream}",
-        )
-    add("--tag-output", type=_switch, default=True, help="label each line (default: yes)")
-    add("--numa-aware", type=_switch, default=True, help="pin instances to cores (default: yes)")
-    add(
-        "--process-placement",
-        choices=("spreadnuma", "close", "spread", "disabled"),
-        help="`disabled` is --numa-aware=no",
-    )
-    add("--compat", type=_switch, help="supply horovod.torch and skip Poplar libraries")
-    add("--executable-cache-path", metavar="FOLDER", help="where compiled programs are kept")
-    add("--autoreport-dir", metavar="FOLDER", help="holds a folder of reports for each instance")
-    add("--offline-mode", type=_switch, help="do not check that the pool is large enough")
-    add("--print-topology", type=_switch, help="list each host's instances and replicas")
-    add(
-        "--stop-timeout",
-        type=_bounded("whole seconds, from 1 to a day", 1, 86401),
-        default=Job.stop_timeout,
-        metavar="SECONDS",
-        help="how long instances may take to stop before they are killed (default: 3)",
-    )
-    for name, kind in poprun_flags.HINTS.items():
-        add(name, type=_KINDS[kind], help=argparse.SUPPRESS)
-    for name in poprun_flags.IMPOSSIBLE:
-        add(name, type=_switch, help=argparse.SUPPRESS)
-    parser.add_argument("-v", "--verbose", action="count", help="the same as --print-topology")
-    parser.add_argument("--vv", dest="verbose", action="count", help=argparse.SUPPRESS)
-    parser.add_argument("--version", action="version", version=f"poprun {tremula.__version__}")
-    return parser
-
-
-def parse(words: Sequence[str]) -> Request:
-    parser = _make_parser()
-    options, command = parser.split(words)
-    given = parser.parse_args(options)
-    if not command:
-        parser.error("Name a command to run, as in: poprun --num-instances 2 python3 train.py")
+def parse(words: Sequence[str]) -> Request | None:
+    """None if the options ask for no job, but only for the version or to be stored."""
+    given, command = parser.read(words)
+    if given.version or given.version_format:
+        print(_version(given.version_format or "text"))
+        return None
+    if not command and not given.export_config:
+        raise LaunchError("Name a command to run, as in: poprun --num-instances 2 python3 train.py")
 
     def value_of(name: str) -> Any:
         return getattr(given, name[2:].replace("-", "_"))
@@ -179,17 +54,29 @@ def parse(words: Sequence[str]) -> Request:
     job = _make_job(given, command, mpi)
     shell = given.remote_shell or os.environ.get("TREMULA_REMOTE_SHELL", "")
     shell_words = mpi_arguments.split(shell) or mpi.shell or hosts.SSH
-    return Request(
+    request = Request(
         job,
-        hosts.Remote([*shell_words, *mpi.shell_arguments], given.remote_python),
+        hosts.Remote([*shell_words, *mpi.shell_arguments], given.remote_python or sys.executable),
         Display(given.tag_output, _shown(given, job), mpi.merge_stderr, mpi.log_folder),
         [name for name in poprun_flags.HINTS if value_of(name) is not None] + mpi.hints,
         bool(given.verbose) if given.print_topology is None else given.print_topology,
     )
+    if given.export_config:
+        parser.store(given)
+    return request if command else None
+
+
+def _version(form: str) -> str:
+    versions = {"poprun": tremula.__version__}
+    if form.startswith("full"):
+        versions |= {"popdist": tremula.__version__, "python": platform.python_version()}
+        versions |= {name: metadata.version(name) for name in ("torch", "numpy")}
+    lines = (f"{name} {version}" for name, version in versions.items())
+    return json.dumps(versions) if form.endswith("json") else "\n".join(lines)
 
 
 def _make_job(given: argparse.Namespace, command: list[str], mpi: mpi_arguments.MpiSettings) -> Job:
-    names = given.host or [LOCALHOST]
+    names = given.host or given.host_file or [LOCALHOST]
     if len({LOCALHOST if hosts.is_local(name) else name for name in names}) < len(names):
         raise LaunchError("--host names a host twice. Name each once, and set --num-instances.")
     instances = given.num_instances or len(names)

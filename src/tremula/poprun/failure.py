@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 _TRACEBACK = "Traceback (most recent call last):"
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport.*(Broken pipe|[Cc]onnection|Socket)"
-    r"|ncclRemoteError|remote process exited|DistNetworkError"
+    r"|ncclRemoteError|remote process exited|DistNetworkError|Another process has (failed|ended)"
 )
 _PLAIN_LINES = 15
 

@@ -17,6 +17,8 @@ def main(words: Sequence[str] | None = None) -> int:
     os.close(spare)
     try:
         request = arguments.parse(sys.argv[1:] if words is None else words)
+        if request is None:
+            return 0
         console = Console(request.display)
         if request.hints:
             console.say(f"poprun: accepted without effect: {', '.join(request.hints)}")

@@ -13,8 +13,9 @@ import time
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, start_processes
 
 from tremula import compat
-from tremula.poprun import cores, descendants, instance, messages
+from tremula.poprun import descendants, instance, messages
 from tremula.poprun.job import Job
+from tremula.runtime import cores
 
 _CHUNK = 1 << 16
 _POLL_SECONDS = 0.02
