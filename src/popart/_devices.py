@@ -1,7 +1,6 @@
 """Devices: groups of virtual IPUs from the pool, and the host devices that need no lease."""
 
 import random
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -9,6 +8,7 @@ from popart._enums import DeviceConnectionType, DeviceSelectionCriterion, Device
 from popart._errors import popart_exception, popart_runtime_error, poplar_exception, translated
 from tremula.errors import DeviceError
 from tremula.runtime import pool
+from tremula.runtime.claim import Claim
 
 if TYPE_CHECKING:
     import torch
@@ -55,9 +55,7 @@ class DeviceInfo:
         self._kind, self._ipus, self._tiles, self._version = kind, ipus, tiles, version
         self._connection, self._id, self._pinned = connection, device_id, pinned
         self._timeout = DeviceManager._timeout
-        self._attached = False
-        self._lease: pool.Lease | None = None
-        self._loaded: weakref.WeakSet[Executable] = weakref.WeakSet()
+        self._claim = Claim(ipus, simulated=kind not in (DeviceType.Ipu, DeviceType.OfflineIpu))
 
     type = property(lambda self: self._kind)
     connectionType = property(lambda self: self._connection)
@@ -65,7 +63,7 @@ class DeviceInfo:
     numIpus = property(lambda self: self._ipus)
     tilesPerIPU = tilesPerIpu = property(lambda self: self._tiles)
     version = ipuVersion = property(lambda self: self._version)
-    isAttached = property(lambda self: self._attached)
+    isAttached = property(lambda self: self._claim.held)
     numWorkerContexts = property(lambda self: 1 if self._kind is DeviceType.Cpu else 6)
 
     @property
@@ -81,44 +79,31 @@ class DeviceInfo:
 
     def detach(self) -> None:
         """Give the IPUs back. Sessions keep their weights, and attach again when they run."""
-        while self._loaded:
-            self._loaded.pop().detach()
-        if self._lease is not None:
-            self._lease.release()
-        self._lease, self._attached = None, False
+        self._claim.detach()
 
     def _try_attach(self, timeout: float) -> str | None:
         """Returns what stands in the way."""
         if self._kind is DeviceType.OfflineIpu:
             raise popart_exception("Cannot attach to offline device")
-        if self._kind is DeviceType.Ipu and self._lease is None:
+        if not self.isAttached:
             wanted = self._id if self._pinned or not pool.holders(self._id) else None
             with translated():
                 try:
-                    self._lease = pool.acquire(self._ipus, device_id=wanted, timeout=timeout)
+                    self._claim.acquire(wanted, timeout)
                 except pool.BusyError as error:
                     return str(error)
-            self._id = self._lease.id
-        self._attached = True
+            self._id = self._claim.id
         return None
 
     def _load(self, executable: "Executable") -> None:
         """Attach, if need be, and put an executable's state on the real devices."""
-        if executable not in self._loaded:
-            if obstacle := self._try_attach(self._timeout):
-                raise popart_runtime_error(f"Failed to attach to device. {obstacle}")
-            with translated():
-                executable.attach(self._real_devices(executable.ipus))
-            self._loaded.add(executable)
+        if obstacle := self._try_attach(self._timeout):
+            raise popart_runtime_error(f"Failed to attach to device. {obstacle}")
+        with translated():
+            self._claim.attach(executable)
 
     def _real_devices(self, count: int) -> "list[torch.device]":
-        import torch
-
-        if self._lease is not None:
-            return list(self._lease.devices)
-        hardware = self._kind in (DeviceType.Ipu, DeviceType.OfflineIpu)
-        real = pool.real_devices() if hardware else (torch.device("cpu"),)
-        return [real[index % len(real)] for index in range(count)]
+        return self._claim.devices(count)
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +114,7 @@ class DeviceInfo:
     def __repr__(self) -> str:
         return (
             f"DeviceInfo({self._kind}, id {self._id}, {self._ipus} IPUs, "
-            f"{'attached' if self._attached else 'detached'})"
+            f"{'attached' if self.isAttached else 'detached'})"
         )
 
 

@@ -56,20 +56,21 @@ def finalizeBackend() -> None:
     """Disconnect from the other instances. This also happens when the program ends."""
     global _initialized
     if _initialized and getNumInstances() > 1:
-        from tremula.runtime import process_group
+        from tremula.runtime import meeting, process_group
 
+        meeting.leave()
         process_group.shut_down()
     _initialized = False
 
 
+@sdk_errors()
 def synchronize() -> None:
     """Wait until every instance has called this."""
     init()
     if getNumInstances() > 1:
-        import torch
+        from tremula.runtime import meeting
 
-        # dist.barrier() would choose NCCL where there is one, and spin on the GPU.
-        torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
+        meeting.maximum()
 
 
 def execute_on_instances(
@@ -78,18 +79,33 @@ def execute_on_instances(
     """Call ``function`` on some instances, while the others wait for them and get None.
 
     Every instance must call this. Afterwards all can read a file that ``function`` wrote.
-    It may read sharded state, since the waiting instances supply their shards.
+    It may read sharded state, but make no collective call unless all instances are chosen.
     """
     chosen = set(instances)
     if unknown := chosen.difference(range(getNumInstances())):
         raise ValueError(
             f"The job has the instances 0 to {getNumInstances() - 1}, and not {unknown}."
         )
-    init()
-    together: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    if getNumInstances() > 1:
-        from tremula.runtime import lending
+    synchronize()
+    if getNumInstances() == 1:
+        return function(*args, **kwargs) if chosen else None
+    from tremula.runtime import meeting
 
-        together = lending.shards_on_request()
-    with together:
-        return function(*args, **kwargs) if getInstanceIndex() in chosen else None
+    try:
+        with meeting.apart() if len(chosen) < getNumInstances() else contextlib.nullcontext():
+            result = function(*args, **kwargs) if getInstanceIndex() in chosen else None
+    except Exception:
+        _find_failure(failed=True)
+        raise
+    if (failed := _find_failure(failed=False)) is not None:
+        raise RuntimeError(f"Another process has failed: see the error of instance {failed}.")
+    return result
+
+
+@sdk_errors()
+def _find_failure(failed: bool) -> int | None:
+    """Wait for all instances, and return one that has failed."""
+    from tremula.runtime import meeting
+
+    (index,) = meeting.maximum([getInstanceIndex() if failed else -1])
+    return index if index >= 0 else None

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from popdist._backend import init
+from popdist._backend import synchronize
 from popdist._context import getInstanceIndex, getNumInstances
+from tremula.runtime import meeting
+from tremula.runtime.process_group import group
 
 # Types that gloo cannot reduce, or would round after every addition.
 _WIDENED = {
@@ -34,7 +36,7 @@ def reduce(
         flat = torch.cat([_on_host(tensors[index]).flatten() for index in members])
         flat = flat.to(_WIDENED.get(dtype, dtype))
         if getNumInstances() > 1:
-            dist.all_reduce(flat, getattr(dist.ReduceOp, operation))
+            dist.all_reduce(flat, getattr(dist.ReduceOp, operation), group())
         if mean:
             exact = flat.is_floating_point() or flat.is_complex()
             flat = flat.div(getNumInstances(), rounding_mode=None if exact else "floor")
@@ -69,22 +71,21 @@ def broadcast_(tensors: Sequence[torch.Tensor], root: int, names: Sequence[str] 
     if getNumInstances() == 1:
         return
     for tensor in tensors:
-        data = _as_bytes(tensor)
-        dist.broadcast(data, root)
+        received = meeting.broadcast(tensor.detach(), root)
         if getInstanceIndex() != root:
-            tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
+            tensor.detach().copy_(received)
 
 
 def gather_bytes(data: torch.Tensor) -> list[torch.Tensor]:
     """Every instance's vector of bytes, whatever their lengths."""
-    init()
+    synchronize()  # Answers an instance that is reading the others' state.
     if getNumInstances() == 1:
         return [data.clone()]
     lengths = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(getNumInstances())]
-    dist.all_gather(lengths, torch.tensor([len(data)], device="cpu"))
+    dist.all_gather(lengths, torch.tensor([len(data)], device="cpu"), group())
     padded = torch.nn.functional.pad(data, (0, max(map(int, lengths)) - len(data)))
     received = [torch.empty_like(padded) for _ in lengths]
-    dist.all_gather(received, padded)
+    dist.all_gather(received, padded, group())
     return [part[: int(length)] for part, length in zip(received, lengths, strict=True)]
 
 

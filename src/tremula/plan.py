@@ -1,6 +1,7 @@
 """Plan: how to run a Program. Frozen and hashable, and free of any SDK's spelling."""
 
 import enum
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -66,6 +67,26 @@ class Grouping:
     def group_of(self, replica: int) -> int:
         return replica // (self.size * self.stride) * self.stride + replica % self.stride
 
+    def members(self, replica: int) -> range:
+        """The replicas in ``replica``'s group."""
+        span = self.size * self.stride
+        first = replica // span * span + replica % self.stride
+        return range(first, first + span, self.stride)
+
+    def across(self, each: int) -> "Grouping":
+        """The grouping of holders of ``each`` consecutive replicas that keeps our groups whole."""
+        if self.size == 1:
+            return Grouping()
+        if self.stride % each == 0:
+            return Grouping(self.size, self.stride // each)
+        return Grouping(math.lcm(self.size * self.stride, each) // each)
+
+    def groups_at(self, holder: int, each: int) -> range:
+        """The groups that a holder of ``each`` replicas shares with the others of ``across``."""
+        holders = self.across(each).members(holder)
+        first, last = holders[0] * each, (holders[-1] + 1) * each - 1
+        return range(self.group_of(first), self.group_of(last) + 1)
+
     def count(self, replicas: int) -> int:
         """The number of groups that ``replicas`` replicas make."""
         if replicas % (self.size * self.stride):
@@ -86,6 +107,8 @@ class Location:
     min_elements_sharded: int = 8192
     exceptions: tuple[tuple[str, "Location"], ...] = ()
     """The weights whose tensors of this kind have a location of their own."""
+    domain: Grouping | None = None
+    """The replicas that divide a sharded tensor among them. None: all that share its value."""
 
     def of(self, weight: str) -> "Location":
         return dict(self.exceptions).get(weight, self)

@@ -161,11 +161,40 @@ def test_ipus_go_round_the_gpus(monkeypatch, choice, expected):
 
 
 @pytest.mark.usefixtures("four_gpus")
-@pytest.mark.parametrize(
-    "expected", [[[0, 1], [2, 3]], [[0, 0], [1, 1], [2, 3]], [[n % 4] * 2 for n in range(6)]]
-)
+@pytest.mark.parametrize("expected", [[[0, 1], [2, 3]], [[n % 4] * 2 for n in range(6)]])
 def test_instances_get_their_own_gpus_whichever_ipus_they_hold(monkeypatch, expected):
     monkeypatch.setenv("WORLD_SIZE", str(len(expected)))
     for rank, gpus in enumerate(expected):
         monkeypatch.setenv("RANK", str(rank))
         assert [each.index for each in pool.acquire(2, device_id=67).devices] == gpus
+
+
+@pytest.mark.usefixtures("four_gpus")
+def test_shares_are_equal_and_an_idle_gpu_is_reported(monkeypatch):
+    def share(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        return [each.index for each in pool.real_devices()]
+
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.warns(UserWarning, match="leaves 1 idle"):
+        assert list(map(share, range(3))) == [[0], [1], [2]]
+
+
+@pytest.mark.usefixtures("four_gpus")
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("SLURM_GPUS_PER_TASK=4", [0, 1, 2, 3]),
+        ("SLURM_GPUS_PER_TASK=a100:4", [0, 1, 2, 3]),
+        ("SLURM_TRES_PER_TASK=cpu=8,gres/gpu=4", [0, 1, 2, 3]),
+        ("SLURM_TRES_PER_TASK=gres:gpu:a100:4", [0, 1, 2, 3]),
+        ("SLURM_TRES_PER_TASK=cpu=8", [2, 3]),
+        ("SLURM_GPUS_PER_TASK=2", [2, 3]),  # With --gpu-bind=none, a task sees the other's too.
+        ("SLURM_GPUS_PER_TASK=4 RANK=1 WORLD_SIZE=2", [2, 3]),  # The task is torchrun.
+    ],
+)
+def test_gpus_that_slurm_has_bound_are_not_divided_again(monkeypatch, variables, expected):
+    step = "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2"
+    for assignment in f"{step} {variables}".split():
+        monkeypatch.setenv(*assignment.split("=", 1))
+    assert [each.index for each in pool.real_devices()] == expected

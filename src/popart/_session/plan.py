@@ -14,12 +14,13 @@ from popart._enums import (
     TensorStorage,
     VirtualGraphMode,
 )
-from popart._errors import popart_exception
+from popart._errors import popart_exception, translated
 from popart._locations import TensorLocation, TensorLocationSettings
 from popart._logging import log
 from popart._options import SessionOptions
 from popart._session.hints import fields
 from tremula.plan import Location, Plan, Reduction, Strategy
+from tremula.runtime import mesh
 from tremula.sdk.entry import Effect
 from tremula.sdk.popart_names import OPTIONS
 
@@ -116,12 +117,8 @@ def make_plan(options: SessionOptions, batches: int, weights: Collection[str]) -
     """Without the inputs' groups, the outputs' modes and the optimiser."""
     local, total = replicas(options), options.getGlobalReplicationFactor()
     offset = options.globalReplicaOffset if options.enableDistributedReplicatedGraphs else 0
-    if total % local or offset % local or not 0 <= offset < total:
-        raise popart_exception(
-            f"globalReplicationFactor ({total}) and globalReplicaOffset ({offset}) must be "
-            f"multiples of replicatedGraphCount ({local}), with the offset below the factor. "
-            "Under poprun, call popdist.popart.configureSessionOptions."
-        )
+    with translated():
+        index, processes = mesh.place_of_process(local, total, offset)
     tuning = options.Tremula._tuning()
     if options.enableEngineCaching:
         tuning = replace(tuning, cache_dir=options.cachePath)
@@ -135,8 +132,8 @@ def make_plan(options: SessionOptions, batches: int, weights: Collection[str]) -
         iterations=batches,
         accumulation=options.accumulationFactor,
         replicas=local,
-        processes=total // local,
-        process_index=offset // local,
+        processes=processes,
+        process_index=index,
         reduction=_reduction(options),
         strategy=_strategy(options),
         recompute=options.autoRecomputation is not RecomputationType.NoRecompute,

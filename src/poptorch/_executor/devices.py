@@ -1,17 +1,14 @@
 """How many virtual IPUs a model takes, and its hold on them."""
 
-import contextlib
-import gc
 import math
 import os
-
-import torch
 
 from poptorch._errors import create_error, require
 from poptorch._logging import logger
 from poptorch.enums import ConnectionType
 from poptorch.options import Options
 from tremula.runtime import pool
+from tremula.runtime.claim import Claim
 from tremula.runtime.executable import Executable
 
 _IPU_VERSION = 2
@@ -51,16 +48,13 @@ class Device:
         self._ipus = ipus
         self._id = getattr(options, "ipu_id", None)
         self._timeout = options.Tremula._attach_timeout
-        self._lease: pool.Lease | None = None
-        self._executable: Executable | None = None
-        self.attached = False
         offline = options.connection_type == ConnectionType.Never
         if options.exists("use_model"):
-            self._simulated = options.use_model
+            simulated = options.use_model
             state = "Enabled" if options.use_model else "Disabled"
             logger.info("From the user configuration: Ipu model: %s", state)
         else:
-            self._simulated = _model_by_default()
+            simulated = _model_by_default()
         if ipus > (limit := max(_PROCESS_LIMIT, pool.size())):
             raise create_error(
                 f"Too many IPUs requested ({ipus}). Experiments that need more than {limit} IPUs "
@@ -70,63 +64,47 @@ class Device:
             raise create_error(
                 "Offline compilation targeting a specific id not supported. Remove useIpuId()."
             )
-        if not offline and not self._simulated:
+        if not offline and not simulated:
             _check_power_of_two(ipus, options.auto_round_num_ipus)
+        self._claim, self._simulated = Claim(ipus, simulated), simulated
+
+    @property
+    def attached(self) -> bool:
+        return self._claim.held
 
     def attach(self, executable: Executable) -> None:
+        timeout = self._timeout or (math.inf if _flag("POPTORCH_WAIT_FOR_IPU") else 0)
+        self._claim.acquire(self._id, timeout, _log_wait)
         if not self._simulated:
-            timeout = self._timeout or (math.inf if _flag("POPTORCH_WAIT_FOR_IPU") else 0)
-            self._lease = self._acquire(timeout)
-            logger.debug("Acquired %d IPU(s): running on device Id %d.", self._ipus, self._lease.id)
+            logger.debug("Acquired %d IPU(s): running on device Id %d.", self._ipus, self._claim.id)
         try:
-            executable.attach(self._real_devices(executable.ipus))
+            self._claim.attach(executable)
         except BaseException:
             self.release()
             raise
-        self._executable, self.attached = executable, True
-        logger.debug("Attached to device %d", self._lease.id if self._lease else 0)
-
-    def _acquire(self, timeout: float) -> pool.Lease:
-        with contextlib.suppress(pool.BusyError):
-            return pool.acquire(self._ipus, device_id=self._id)
-        gc.collect()  # A model that was dropped may live on in a cycle of references.
-        try:
-            return pool.acquire(self._ipus, device_id=self._id)
-        except pool.BusyError as busy:
-            if not timeout:
-                raise
-            logger.info("No IPU available, sleeping until one is. %s", busy.message)
-        return pool.acquire(self._ipus, device_id=self._id, timeout=timeout)
+        logger.debug("Attached to device %d", self._claim.id)
 
     def compile(self, executable: Executable) -> None:
         """Compile for the devices that the model has, or would have."""
-        if self.attached:
-            executable.compile()
-            return
-        executable.attach(self._real_devices(executable.ipus))
         try:
+            self._claim.attach(executable)
             executable.compile()
         finally:
-            executable.detach()
+            if not self.attached:
+                self._claim.detach()
 
     def detach(self) -> None:
-        if self._executable is not None:
-            self._executable.detach()
-            logger.debug("Detached from device %d", self._lease.id if self._lease else 0)
-        self.release()
+        device_id = self._claim.id
+        self._claim.detach()
+        logger.debug("Detached from device %d", device_id)
 
     def release(self) -> None:
         """Give the IPUs back without moving the executable's state off them."""
-        if self._lease is not None:
-            self._lease.release()
-        self._lease = self._executable = None
-        self.attached = False
+        self._claim.release()
 
-    def _real_devices(self, count: int) -> list[torch.device]:
-        if self._lease is not None:
-            return list(self._lease.devices[:count])
-        real = (torch.device("cpu"),) if self._simulated else pool.real_devices()
-        return [real[index % len(real)] for index in range(count)]
+
+def _log_wait(busy: pool.BusyError) -> None:
+    logger.info("No IPU available, sleeping until one is. %s", busy.message)
 
 
 def _check_power_of_two(ipus: int, round_up: bool) -> None:

@@ -30,14 +30,13 @@ from tremula.plan import (
     Tuning,
 )
 from tremula.program import Program
+from tremula.runtime import mesh
 
 _KEEP = {OutputMode.Final: Keep.FINAL, OutputMode.Sum: Keep.SUM}
 
 
 def ipus_needed(program: Program, options: Options) -> int:
-    return (
-        max((block.ipu for block in program.blocks), default=0) + 1
-    ) * options.replication_factor
+    return mesh.ipus_per_replica(program) * options.replication_factor
 
 
 def total_replicas(options: Options) -> int:
@@ -158,12 +157,7 @@ def _processes(options: Options) -> tuple[int, int]:
         return 0, 1
     total = popart.get("globalReplicationFactor", options.Distributed.numProcesses * local)
     offset = popart.get("globalReplicaOffset", options.Distributed.processId * local)
-    if total % local or offset % local:
-        raise create_error(
-            f"globalReplicationFactor ({total}) and globalReplicaOffset ({offset}) must be "
-            f"multiples of the replication factor ({local}). Under poprun, leave that unchanged."
-        )
-    return offset // local, total // local
+    return mesh.place_of_process(local, total, offset)
 
 
 def _location(options: Options, name: str, off_chip_by_default: bool) -> Location:

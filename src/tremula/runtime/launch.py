@@ -21,6 +21,8 @@ class Launch:
     """Text that all processes of the job share, and other jobs do not."""
     first_host: str | None = None
     """Where process 0 runs, if the launcher tells."""
+    own_gpus: int = 0
+    """How many GPUs the launcher has set aside for each process, if it has."""
 
     def __post_init__(self) -> None:
         local_count = self.count if self.local_count is None else self.local_count
@@ -89,6 +91,7 @@ def current() -> Launch:
             _slurm_local_count(),
             f"{environment.get('SLURM_JOB_ID')}.{environment.get('SLURM_STEP_ID')}",
             _slurm_first_host(),
+            _slurm_gpus_per_task(),
         )
     return Launch()
 
@@ -114,6 +117,14 @@ def _slurm_local_count() -> int:
             "Start the program with srun, or unset SLURM_STEP_NUM_TASKS."
         )
     return counts[node]
+
+
+def _slurm_gpus_per_task() -> int:
+    """From ``2``, ``a100:2`` or ``cpu=4,gres/gpu:2``: each command and version has its own form."""
+    resources = os.environ.get("SLURM_TRES_PER_TASK", "").split(",")
+    asked = [each for each in resources if re.search(r"\bgpu\b", each)]
+    counts = asked or os.environ.get("SLURM_GPUS_PER_TASK", "").split(",")
+    return sum(int(found[0]) for each in counts if (found := re.search(r"\b\d+$", each)))
 
 
 def _slurm_first_host() -> str | None:

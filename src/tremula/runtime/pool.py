@@ -7,6 +7,7 @@ forked child neither inherits nor releases it. (``flock`` would be shared with t
 
 import errno
 import fcntl
+import itertools
 import os
 import re
 import stat
@@ -15,7 +16,9 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -116,7 +119,13 @@ class Lease:
         raise TypeError("A lease on IPUs cannot be copied or pickled. Detach from the device.")
 
 
-def acquire(count: int, *, device_id: int | None = None, timeout: float = 0) -> Lease:
+def acquire(
+    count: int,
+    *,
+    device_id: int | None = None,
+    timeout: float = 0,
+    waiting: Callable[[BusyError], object] = lambda busy: None,
+) -> Lease:
     """Take the first free device for ``count`` IPUs, or the one named, which may be larger.
 
     Raises BusyError after ``timeout`` seconds, and DeviceError at once if waiting cannot help.
@@ -140,15 +149,18 @@ def acquire(count: int, *, device_id: int | None = None, timeout: float = 0) -> 
                 "Name a larger device, or none."
             )
     deadline = time.monotonic() + timeout
-    while True:
+    for attempt in itertools.count():
         with _guard:
             locks = _current_locks()
             for candidate in candidates:
                 if locks.try_lock(candidate.ipus):
                     return Lease(candidate, locks)
         if time.monotonic() >= deadline:
-            raise BusyError(f"{failure}: {_describe_holders(device_id)}")
+            break
+        if attempt == 0:
+            waiting(BusyError(f"{failure}: {_describe_holders(device_id)}"))
         time.sleep(_RETRY_SECONDS)
+    raise BusyError(f"{failure}: {_describe_holders(device_id)}")
 
 
 def _describe_holders(device_id: int | None) -> str:
@@ -166,14 +178,17 @@ def real_devices() -> tuple["torch.device", ...]:
     import torch
 
     choice = os.environ.get("TREMULA_DEVICE", "").replace(" ", "") or "auto"
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,(cuda:)?\d+)*)?", choice):
+    if not re.fullmatch(r"auto|(cpu|cuda)(:\d+(,(\1:)?\d+)*)?", choice):
         raise DeviceError(
             f"TREMULA_DEVICE must be auto, cpu, cuda or a list such as cuda:0,2, not {choice!r}."
         )
+    named = list(dict.fromkeys(map(int, re.findall(r"\d+", choice))))
+    if choice.startswith("cpu:"):  # PyTorch copies between these as it does between GPUs.
+        return tuple(torch.device("cpu", index) for index in _own_share(named))
     present = torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
     if not present and choice in ("auto", "cpu"):
         return (torch.device("cpu"),)
-    chosen = [int(index) for index in re.findall(r"\d+", choice)] or list(range(present))
+    chosen = named or list(range(present))
     if not chosen or max(chosen) >= present:
         raise DeviceError(
             f"TREMULA_DEVICE is {choice!r}, but PyTorch sees {present} CUDA devices. "
@@ -183,11 +198,20 @@ def real_devices() -> tuple["torch.device", ...]:
 
 
 def _own_share(gpus: list[int]) -> list[int]:
+    """Shares are equal, because processes that cut their work differently cannot communicate."""
     place = launch.current()
+    if len(gpus) <= place.own_gpus:
+        return gpus
     if place.local_count is None or place.local_count >= len(gpus):
         return [gpus[place.local_index % len(gpus)]]
-    first = place.local_index * len(gpus) // place.local_count
-    return gpus[first : (place.local_index + 1) * len(gpus) // place.local_count]
+    each, idle = divmod(len(gpus), place.local_count)
+    if idle and place.local_index == 0:
+        warnings.warn(
+            f"{place.local_count} processes share {len(gpus)} devices equally, which leaves "
+            f"{idle} idle. Start a number on each host that divides {len(gpus)}.",
+            stacklevel=1,
+        )
+    return gpus[place.local_index * each : (place.local_index + 1) * each]
 
 
 class _Locks:

@@ -1,4 +1,4 @@
-"""Starts torch.distributed's default group from whichever launcher started this process."""
+"""Joins the processes that a launcher started, and gives out groups of them."""
 
 import atexit
 import functools
@@ -6,18 +6,33 @@ import os
 import socket
 import threading
 import zlib
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from tremula.errors import DeviceError
-from tremula.runtime import launch, network, pool
+from tremula.plan import Grouping
+from tremula.runtime import cores, launch, network, pool
 
 _CONNECT_TIMEOUT = timedelta(minutes=10)
+
+
+@dataclass
+class _Job:
+    """What we add to torch.distributed's default group, whoever started that."""
+
+    world: Any
+    groups: dict[tuple[Grouping, str], Any] = field(default_factory=dict)
+    fewest_devices: int = 1
+
+
 _guard = threading.Lock()
+_job = _Job(None)
 _started_by: int | None = None
-"""The id of the process in which we, and not the user, started the group."""
+"""The id of the process in which we, and not the user, started the default group."""
 
 
 def ensure(index: int, count: int) -> None:
@@ -26,48 +41,101 @@ def ensure(index: int, count: int) -> None:
     CPU tensors travel by gloo. CUDA tensors travel by NCCL if every process has its own GPU,
     and otherwise by gloo too. A process on its own needs no group, and gets none.
     """
-    global _started_by
     if count == 1:
         return
     with _guard:
         if dist.is_initialized():
             _require_place(index, count, dist.get_rank(), dist.get_world_size())
-            return
-        place = _place(index, count)
-        # Long, because one process may validate or compile while the others wait for it.
-        timeout = timedelta(seconds=launch.number("TREMULA_DISTRIBUTED_TIMEOUT", 7200, minimum=1))
-        host, port = _meeting_point(place)
-        own_address = network.LOOPBACK if place.single_host else _own_address(host)
-        for name, value in network.socket_environment(own_address).items():
-            os.environ.setdefault(name, value)  # Groups that are made later read these too.
-        try:
-            server = _open_store(place, host, port, min(timeout, _CONNECT_TIMEOUT))
-            server.set_timeout(timeout)
-            # The store keeps the keys of earlier groups, and of a script's earlier programs.
-            generation = server.add(f"tremula/{place.job}/joins/{index}", 1)
-            store = dist.PrefixStore(f"tremula/{place.job}/{generation}", server)
-            backend = _choose_backend(store, place)
-            dist.init_process_group(
-                backend, store=store, rank=index, world_size=count, timeout=timeout
-            )
-            # Process 0 may hold the store, so it must not leave while others still connect.
-            dist.all_reduce(torch.zeros(1, device="cpu"))
-        except (OSError, RuntimeError) as error:
-            raise DeviceError(
-                f"Process {index} of {count} could not meet the others at {host}:{port} ({error}). "
-                "Check that all have started, or choose another MASTER_ADDR or MASTER_PORT."
-            ) from error
-        _started_by = os.getpid()
-        atexit.unregister(shut_down)
-        atexit.register(shut_down)
+        else:
+            _start(_place(index, count))
+        if _job.world is not dist.group.WORLD:
+            _compare_resources()
+
+
+def group(grouping: Grouping | None = None, backend: str = "gloo") -> Any:
+    """This process's group, of all by default. All must first ask for a grouping together.
+
+    It is never the default group, which belongs to the user, and may have NCCL only.
+    """
+    count = dist.get_world_size()
+    grouping = grouping or Grouping(count)
+    if (grouping, backend) not in _job.groups:
+        every = sorted({grouping.members(index) for index in range(count)}, key=min)
+        _job.groups[grouping, backend], _ = dist.new_subgroups_by_enumeration(
+            [list(members) for members in every], _timeout(), backend
+        )
+    return _job.groups[grouping, backend]
+
+
+def route(
+    x: torch.Tensor, grouping: Grouping | None = None, gpu: torch.device | None = None
+) -> tuple[torch.Tensor, Any]:
+    """``x`` where it can be sent from, and the group that sends it.
+
+    Some of gloo's collectives crash on CUDA tensors, so without NCCL they go through the host.
+    """
+    if x.is_cuda and "nccl" in dist.get_backend_config():
+        return x.to(gpu or x.device), group(grouping, "nccl")
+    return x.cpu(), group(grouping)
+
+
+def fewest_devices() -> int:
+    """The number of real devices that every process has."""
+    return _job.fewest_devices
 
 
 def shut_down() -> None:
     """Leave the group, if ``ensure`` started it."""
-    global _started_by
+    global _job, _started_by
     if _started_by == os.getpid() and dist.is_initialized():
         dist.destroy_process_group()
+        _job = _Job(None)
     _started_by = None
+
+
+def _timeout() -> timedelta:
+    """Long, because one process may validate or compile while the others wait for it."""
+    return timedelta(seconds=launch.number("TREMULA_DISTRIBUTED_TIMEOUT", 7200, minimum=1))
+
+
+def _start(place: launch.Launch) -> None:
+    global _started_by
+    index, count, timeout = place.index, place.count, _timeout()
+    host, port = _meeting_point(place)
+    own_address = network.LOOPBACK if place.single_host else _own_address(host)
+    for name, value in network.socket_environment(own_address).items():
+        os.environ.setdefault(name, value)  # Groups that are made later read these too.
+    try:
+        server = _open_store(place, host, port, min(timeout, _CONNECT_TIMEOUT))
+        server.set_timeout(timeout)
+        # The store keeps the keys of earlier groups, and of a script's earlier programs.
+        generation = server.add(f"tremula/{place.job}/joins/{index}", 1)
+        store = dist.PrefixStore(f"tremula/{place.job}/{generation}", server)
+        backend = _choose_backend(store, place)
+        dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=timeout)
+        _compare_resources()  # Process 0 may hold the store, and must stay until all connect.
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(
+            f"Process {index} of {count} could not meet the others at {host}:{port} ({error}). "
+            "Check that all have started, or choose another MASTER_ADDR or MASTER_PORT."
+        ) from error
+    _started_by = os.getpid()
+    atexit.unregister(shut_down)
+    atexit.register(shut_down)
+
+
+def _compare_resources() -> None:
+    """Learn how many devices the others have, and divide the cores that they share with us."""
+    global _job
+    _job = _Job(dist.group.WORLD)
+    own, host = cores.usable_cores(), socket.gethostname()
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, (len(pool.real_devices()), host, own), group())
+    _job.fewest_devices = min(devices for devices, _, _ in everyone)
+    if not any(os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")):
+        sharers = sum(other[1:] == (host, own) for other in everyone)
+        threads = cores.share_out(own, sharers, cores.container_quota())[0].threads
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
 
 
 def _require_place(index: int, count: int, actual_index: int, actual_count: int) -> None:

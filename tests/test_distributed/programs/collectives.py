@@ -11,7 +11,7 @@ import torch
 
 import popdist
 import popdist.horovod as hvd
-from tremula.runtime import pool
+from tremula.runtime import cores, pool
 
 folder = Path(sys.argv[1])
 hvd.init()
@@ -104,6 +104,35 @@ def popdist_calls():
     assert (folder / "note").read_text() == "four"
 
 
+def functions_on_some_instances():
+    def on_first(function, *arguments):
+        return popdist.execute_on_instances({0}, function, *arguments)
+
+    for call in (lambda: popdist.collectives.allReduceSum(1), popdist.synchronize):
+        with pytest.raises(RuntimeError, match="instance 0" if rank else "only some run"):
+            on_first(call)
+    assert popdist.execute_on_instances(range(size), popdist.collectives.allReduceSum, 1) == size
+    # The waiting instances leave the default group to the program.
+    ones = torch.ones(3)
+    early = on_first(lambda: torch.distributed.all_reduce(ones, async_op=True))
+    (early or torch.distributed.all_reduce(ones, async_op=True)).wait()
+    assert ones.tolist() == [size] * 3
+
+
+def group_without_cpu_tensors():
+    """As NCCL's is. Starting anew also divides four cores, as if no launcher had set threads."""
+    hvd.shutdown()
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("cuda:gloo", store, rank=rank, world_size=size)
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.environ.pop("MKL_NUM_THREADS", None)
+    cores.usable_cores, cores.container_quota = lambda: [[0], [1], [2], [3]], lambda: None
+    torch.set_num_threads(4)
+    popdist_calls()
+    broadcasts()
+    assert torch.get_num_threads() == 4 // size
+
+
 def disagreements():
     for call in (
         lambda: hvd.allreduce(torch.zeros(rank + 1)),
@@ -139,6 +168,7 @@ assert not hvd.is_initialized() and not torch.distributed.is_initialized()
 hvd.init()
 if size > 1:
     disagreements()
+    functions_on_some_instances()
 lease = pool.acquire(popdist.getNumLocalReplicas(), device_id=popdist.getDeviceId())
 facts = {
     "launched": popdist.isPopdistEnvSet(),
@@ -151,3 +181,5 @@ facts = {
 }
 (folder / f"{rank}.json").write_text(json.dumps(facts))
 popdist.synchronize()
+if size > 1:
+    group_without_cpu_tensors()
