@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 import tremula.onnx as importer
 from tremula.plan import SGD, Group, Optimizer, Plan, Tuning
 from tremula.runtime.executable import Executable
+from tremula.runtime.state import State
 
 DIRECT = Tuning(backend="direct")
 
@@ -53,7 +54,7 @@ def oracle(model, inputs):
 
 
 def execute(program, state, inputs, plan=None, hyper=()):
-    executable = Executable(program, plan or Plan(tuning=DIRECT), state, hyper)
+    executable = Executable(program, plan or Plan(tuning=DIRECT), State(state), hyper)
     executable.attach([torch.device("cpu")] * executable.ipus)
     results = executable.run([importer.from_numpy(array) for array in inputs.values()])
     return executable, results

@@ -13,7 +13,7 @@ from popart._errors import popart_runtime_error
 from popart._session.model import Model, numpy_type
 from popart._session.optimizer import Binding
 from tremula.onnx import from_numpy, from_proto, to_numpy
-from tremula.runtime import launch, process_group
+from tremula.runtime import launch, meeting, process_group
 from tremula.runtime.executable import Executable
 
 
@@ -143,10 +143,9 @@ class HostWeights:
         if not 0 <= root < place.count:
             raise popart_runtime_error(f"rootRank must be below {place.count}, but is {root}.")
         process_group.ensure(place.index, place.count)
-        for name in sorted(self.tensors) if place.count > 1 else ():
-            x = self.tensors[name].clone(memory_format=torch.contiguous_format)
-            torch.distributed.broadcast(x.view(-1).view(torch.uint8), root)
-            self.tensors[name] = x
+        if place.count > 1:
+            meeting.maximum()
+            self.tensors = {n: meeting.broadcast(x, root) for n, x in sorted(self.tensors.items())}
 
     def _replace(self, new: Mapping[str, Tensor]) -> None:
         for name, x in new.items():

@@ -1,6 +1,6 @@
 """Bind a graph's inputs, and with them its symbolic dimensions, to static shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,13 @@ def fixed(name: str, data: Any) -> Any:
     array = np.asarray(data)
     narrow = placeholder(name, array.shape, array.dtype).narrow
     return Value(from_numpy(array), narrow)
+
+
+def nested(function: Callable[[Any], Any], item: Any) -> Any:
+    """Maps over the tensors of sequences, and leaves an empty optional."""
+    if isinstance(item, list | tuple):
+        return [nested(function, element) for element in item]
+    return None if item is None else function(item)
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None] | None:

@@ -203,6 +203,16 @@ class Lowering:
             self.guard = outer
 
     @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If something inside is not static, all that was lowered inside is forgotten."""
+        count, shielded = len(self.steps), dict(self._shielded)
+        try:
+            yield
+        except NotStaticError:
+            del self.steps[count:]
+            self._shielded = shielded
+
+    @contextlib.contextmanager
     def _inside(
         self, node: Node, scope: ChainMap[str, Any], opsets: Mapping[str, int]
     ) -> Iterator[None]:

@@ -20,7 +20,7 @@ from tremula.capture import is_capturing
 from tremula.errors import CaptureError, InputError, user_source
 from tremula.onnx._checks import read_checked
 from tremula.onnx._errors import ModelError, NotStaticError
-from tremula.onnx._inputs import match_shape, placeholder
+from tremula.onnx._inputs import match_shape, nested, placeholder
 from tremula.onnx._loading import Source, load_model, without_data
 from tremula.onnx._modes import WITH_MODES
 from tremula.onnx._network import CPU, Network
@@ -133,10 +133,10 @@ class Module(nn.Module):
 
     def _eager(self, inputs: Mapping[str, Any], state: Mapping[str, Tensor]) -> list[Any]:
         tensors = (x for x in (*state.values(), *inputs.values()) if isinstance(x, Tensor))
-        values = {name: _nested(Value, item) for name, item in inputs.items()}
+        values = {name: nested(Value, item) for name, item in inputs.items()}
         values |= {name: Value(tensor, name=name) for name, tensor in state.items()}
         results, _ = self._network(next((x.device for x in tensors), CPU)).run(values)
-        return _nested(
+        return nested(
             lambda value: value.tensor.clone() if value.lasting else value.tensor, results
         )
 
@@ -155,14 +155,7 @@ class Module(nn.Module):
         except NotStaticError as error:
             raise CaptureError(str(error), user_source()) from error
         tensors = iter(graph.run(state, [inputs[name] for name in graph.inputs]))
-        return _nested(lambda _: next(tensors), list(graph.outputs))
-
-
-def _nested(function: Any, item: Any) -> Any:
-    """Maps over a sequence's tensors, and leaves an empty optional."""
-    if isinstance(item, list | tuple):
-        return [_nested(function, element) for element in item]
-    return None if item is None else function(item)
+        return nested(lambda _: next(tensors), graph.outputs)
 
 
 def _check_tensor(info: onnx.ValueInfoProto, item: Any) -> None:

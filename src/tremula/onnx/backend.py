@@ -4,8 +4,10 @@
 >>> outputs = backend.prepare("model.onnx").run({"x": x})  # doctest: +SKIP
 """
 
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,14 @@ from onnx import defs, helper, numpy_helper
 from onnx.backend import base
 
 from tremula.errors import DeviceError, InputError
+from tremula.graph import Key
+from tremula.onnx._checks import read_checked
 from tremula.onnx._errors import NotStaticError
-from tremula.onnx._importer import Graph, check_model, lower
-from tremula.onnx._loading import load_model
+from tremula.onnx._importer import Graph, flatten
+from tremula.onnx._inputs import fixed, match_shape, nested, placeholder
+from tremula.onnx._loading import load_model, without_data
+from tremula.onnx._network import CPU, Network
+from tremula.onnx._node import Value
 from tremula.onnx._structure import initializers
 from tremula.onnx._types import from_numpy, to_numpy, type_name
 from tremula.plan import Plan, Tuning
@@ -26,7 +33,14 @@ from tremula.runtime.state import State
 
 __all__ = ["Backend", "PreparedModel", "prepare", "run_model", "run_node", "supports_device"]
 
-_KEPT_VERSIONS = 16
+_KEPT_VERSIONS, _KEPT_COUNTS = 16, 4096
+_SMALLEST_SHARED = 256
+"""Elements. Each version has its own copy of smaller constants."""
+_LARGEST_SETTING = 64
+"""Elements of an input that is compiled in because it decides a shape."""
+
+# Seconds, counted from the work and not read from a clock, so that every run switches alike.
+_LOST_PER_CALL, _LOST_PER_BYTE, _BUILD_PER_CALL = 3e-5, 2.5e-10, 3e-3
 
 
 def _signature(data: Any, with_values: bool) -> Hashable:
@@ -51,9 +65,12 @@ def _as_arrays(data: Any, declared: onnx.TypeProto, name: str) -> Any:
 
 
 class PreparedModel(base.BackendRep):
-    """Compiles for each set of input shapes on first use, and keeps the latest versions.
+    """Runs any shapes at once, node by node, and builds a faster version for those that recur.
 
-    An input that decides a shape is compiled in as a constant, as is a sequence, so a new
+    The first version is built when a call has the shapes of the call before. Others are built
+    once their shapes have lost as much time as building takes. All share one copy of the weights.
+
+    A small input that decides a shape is compiled in as a constant, as is a sequence, so a new
     value means a new version. ``specialised`` names those found so far.
     """
 
@@ -64,35 +81,48 @@ class PreparedModel(base.BackendRep):
         outputs: Sequence[str] | None = None,
         tuning: Tuning | None = None,
     ) -> None:
-        check_model(model)
-        self._model, self._device = model, device
-        self._plan = Plan(tuning=tuning or Tuning())
-        self._types = {info.name: info.type for info in model.graph.input}
-        stored = initializers(model.graph)
-        self._required = [name for name in self._types if name not in stored]
         self._outputs = list(outputs or (info.name for info in model.graph.output))
+        self._frozen = read_checked(model, self._outputs)
+        stored = initializers(model.graph)
+        self._model, self._device = without_data(model, stored), device
+        self._plan, self._builds_at_once = Plan(tuning=tuning or Tuning()), tuning is not None
+        self._inputs = {info.name: info for info in self._model.graph.input}
+        self._required = [name for name in self._inputs if name not in stored]
         self._result = base.namedtupledict("Outputs", self._outputs)
+        self._networks = {
+            place: Network(self._model, self._frozen, self._outputs, place)
+            for place in {CPU, device}
+        }
+        self._state, self._shared = State({}), dict[Value, str]()
         self._versions: OrderedDict[Hashable, tuple[Graph, Executable]] = OrderedDict()
+        self._unpaid: OrderedDict[Hashable, float] = OrderedDict()
+        self._lock = threading.Lock()
         self.specialised: set[str] = set()
+        self.obstacle: NotStaticError | None = None
+        """Why no more versions are built: the model has shapes that depend on its data."""
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes arrays by name or in the model's order. Index the result either way."""
         if kwargs:
             raise TypeError(f"run() has no option {next(iter(kwargs))!r}.")
         arrays = self._named(inputs)
-        if self._key(arrays) not in self._versions:
-            self._compile(arrays)
-        key = self._key(arrays)
-        self._versions.move_to_end(key)
-        graph, executable = self._versions[key]
-        tensors = iter(executable.run([from_numpy(arrays[name]) for name in graph.inputs]))
+        with self._lock:
+            key = self._key(arrays)
+            if key not in self._versions and self._is_due(key):
+                try:
+                    key = self._build(arrays)
+                except NotStaticError as error:
+                    self.obstacle = error.with_traceback(None)
+            if key in self._versions:
+                return self._result(*self._execute(key, arrays))
+            return self._result(*self._interpret(key, arrays))
 
-        def collect(value: Any) -> Any:
-            if value is None or isinstance(value, list):
-                return value and [collect(item) for item in value]
-            return to_numpy(next(tensors).reshape(value.shape), value.element_type)
-
-        return self._result(*map(collect, graph.outputs))
+    def build(self, inputs: Any) -> None:
+        """Builds the version for these inputs' shapes now, or raises ``NotStaticError``."""
+        arrays = self._named(inputs)
+        with self._lock:
+            if self._key(arrays) not in self._versions:
+                self._build(arrays)
 
     def _named(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -100,33 +130,87 @@ class PreparedModel(base.BackendRep):
             if len(inputs) != len(self._required):
                 raise InputError(f"Got {len(inputs)} arrays for the inputs {self._required}.")
             inputs = dict(zip(self._required, inputs, strict=True))
-        for name in inputs:
-            if name not in self._types:
+        arrays = {}
+        for name, data in inputs.items():
+            if name not in self._inputs:
                 raise InputError(f"There is no input {name!r}. The inputs are {self._required}.")
-        return {name: _as_arrays(data, self._types[name], name) for name, data in inputs.items()}
+            arrays[name] = _as_arrays(data, self._inputs[name].type, name)
+        return arrays
 
     def _key(self, arrays: Mapping[str, Any]) -> Hashable:
         return frozenset(
             (name, _signature(data, name in self.specialised)) for name, data in arrays.items()
         )
 
-    def _compile(self, arrays: Mapping[str, Any]) -> None:
+    def _is_due(self, key: Hashable) -> bool:
+        repeats = not self._versions and key == next(reversed(self._unpaid), None)
+        paid = self._unpaid.get(key, 1) <= 0
+        return self.obstacle is None and (self._builds_at_once or repeats or paid)
+
+    def _values(self, arrays: Mapping[str, Any], as_constants: Any) -> dict[str, Any]:
+        values = {}
+        for name, data in arrays.items():
+            if isinstance(data, np.ndarray):
+                match_shape(self._inputs[name], data.shape)
+            constant = name in as_constants
+            values[name] = (
+                fixed(name, data) if constant else placeholder(name, data.shape, data.dtype)
+            )
+        return values
+
+    def _interpret(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
+        values = self._values(arrays, arrays)
+        for value in flatten(list(values.values())):
+            value.tensor = value.tensor.to(self._device)
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            results, work = self._networks[self._device].run(values)
+        unpaid = self._unpaid.pop(key, work.calls * _BUILD_PER_CALL)
+        self._unpaid[key] = unpaid - work.calls * _LOST_PER_CALL - work.bytes * _LOST_PER_BYTE
+        if len(self._unpaid) > _KEPT_COUNTS:
+            self._unpaid.popitem(last=False)
+        # A result may be a view of a weight.
+        return nested(lambda x: to_numpy(x.tensor, x.element_type).copy(), results)
+
+    def _execute(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
+        self._versions.move_to_end(key)
+        graph, executable = self._versions[key]
+        tensors = iter(executable.run([from_numpy(arrays[name]) for name in graph.inputs]))
+        return nested(
+            lambda x: to_numpy(next(tensors).reshape(x.shape), x.element_type), graph.outputs
+        )
+
+    def _build(self, arrays: Mapping[str, Any]) -> Hashable:
         self.specialised |= {n for n, data in arrays.items() if not isinstance(data, np.ndarray)}
         while True:
-            constants = {name: data for name, data in arrays.items() if name in self.specialised}
-            variables = {name: data for name, data in arrays.items() if name not in constants}
             try:
-                graph = lower(self._model, variables, self._outputs, constants=constants)
+                graph = self._networks[CPU].lower(self._values(arrays, self.specialised), {})
                 break
             except NotStaticError as error:
-                if not error.tensors:
+                sizes = [arrays[name].size for name in error.tensors]
+                if not sizes or max(sizes) > _LARGEST_SETTING:
                     raise
                 self.specialised.update(error.tensors)
-        executable = Executable(graph.capture(), self._plan, State({}))
+        executable = Executable(self._sharing(graph).capture(), self._plan, self._state)
         executable.attach([self._device])
-        self._versions[self._key(arrays)] = graph, executable
+        key = self._key(arrays)
+        self._unpaid.pop(key, None)
+        self._versions[key] = graph, executable
         if len(self._versions) > _KEPT_VERSIONS:
             self._versions.popitem(last=False)
+        return key
+
+    def _sharing(self, graph: Graph) -> Graph:
+        """The graph with its weights in the State, which borrows them."""
+        read = (value for step in graph.steps for value in step.operands())
+        weights = [x for x in read if x.lasting and x.tensor.numel() >= _SMALLEST_SHARED]
+        names = {value: name for name, value in self._frozen.items()}
+        for value in weights:
+            if value not in self._shared:
+                name = self._shared[value] = names.get(value, f"<derived {len(self._shared)}>")
+                self._state.borrow({Key("state", name): value.tensor}, steady=True)
+        named = {self._shared[value]: value for value in weights}
+        state = {name: value.tensor for name, value in named.items()}
+        return replace(graph, state=state, named={**graph.named, **named})
 
 
 class Backend(base.Backend):
@@ -140,7 +224,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         """``model`` is a ModelProto, bytes or a path. The options are ``outputs``, which may
-        name any tensors, and ``tuning``."""
+        name any tensors, and ``tuning``, with which every shape is built at its first call."""
         if not cls.supports_device(device):
             raise DeviceError(f"There is no device {device!r}. Use 'CPU', or 'CUDA:N' for a GPU.")
         name = "cpu" if device.upper().startswith("CPU") else device.lower()
