@@ -113,17 +113,17 @@ def failing(*_):
 def test_a_faulty_kernel_gives_way_with_one_warning(row, fault, message, device, monkeypatch):
     check, kernels = CHECKS[row]
     for kernel in kernels:
-        monkeypatch.setattr(kernel, "_kernel", fault)
+        monkeypatch.setattr(kernel, "kernel", fault)
     with pytest.warns(UserWarning, match=message) as caught:
         [check(seed, device) for seed in [*range(12), 0]]
     assert len(caught) == 1
 
 
-def test_an_overflow_neither_passes_nor_fails_a_kernel(device):
+def test_an_overflow_reaches_the_loss_and_does_not_fail_the_check(device):
     x, weight = torch.ones(2, 3, device=device), torch.randn(3, 64, device=device)
     labels = torch.zeros(2, dtype=torch.int64, device=device)
     assert output_layer.output_losses(x * math.inf, weight, None, labels, -100).isnan().all()
-    assert not output_layer.CHECKED.verdicts
+    assert list(output_layer.CHECKED.verdicts.values()) == [True]
 
 
 class LanguageModel(nn.Module):

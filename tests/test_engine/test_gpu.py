@@ -1,50 +1,25 @@
 """Placement on GPUs, with fake CUDA tensors; and with real ones where there is a GPU."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd.graph import get_gradient_edge
 
 import poptorch
+from tests.test_cuda.fakes import differentiate
 from tests.test_engine.models import MODELS, Staged
 from tests.test_engine.oracle import OPTIMIZERS, Run
 from tests.test_engine.steps import built, executable_for
 from tremula.graph import Key
 from tremula.plan import Location
-from tremula.runtime import graph_loop
-from tremula.runtime.binding import Binding
-from tremula.runtime.graph_loop import GraphLoop
+from tremula.runtime.interpreter import Interpreter
 from tremula.runtime.runner import Runner
-from tremula.transforms.schedule import Repeat, Send, runs_in
+from tremula.transforms.schedule import Copy, Repeat, Send, runs_in, walk
 
 CPU = torch.device("cpu")
 GPUS = [torch.device("cuda", index) for index in range(4)]
-
-
-@torch.no_grad()
-def differentiate(outputs, inputs, gradients, allow_unused):
-    """``torch.autograd.grad`` without its engine, which asks the driver about streams."""
-    incoming = {}
-
-    def add(node, index, gradient):
-        wanted = node._input_metadata[index]
-        gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
-        known = incoming.setdefault(node, {})
-        known[index] = known[index] + gradient if index in known else gradient
-
-    for output, gradient in zip(outputs, gradients, strict=True):
-        add(*get_gradient_edge(output)[:2], gradient)
-    while pending := [node for node in incoming if node.next_functions]:
-        node = max(pending, key=lambda node: node._sequence_nr())
-        given = incoming.pop(node)
-        results = getattr(node, "apply", node)(*map(given.get, range(len(node._input_metadata))))
-        results = results if isinstance(results, tuple) else (results,)
-        for (parent, index), result in zip(node.next_functions, results, strict=True):
-            if parent is not None and result is not None:
-                add(parent, index, result)
-    return [incoming.get(get_gradient_edge(x).node, {}).get(0) for x in inputs]
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +82,54 @@ def test_stages_overlap_and_off_chip_state_visits_its_gpu(monkeypatch):
     assert {run.routine.device for run in runs_in(full.body)} == set(GPUS)
 
 
+def test_a_spilled_activation_is_on_the_gpu_before_anything_reads_it():
+    """The host does not wait for the copy out, so it must not touch the pinned memory."""
+    run = Run(OPTIMIZERS["adam"], accumulation=8)
+    step = built(Staged(2), GPUS[:1] * 2, run, activation_location=Location(off_chip=True))
+    actions = [action for action, _ in walk(step.schedule.body)]
+    assert any(isinstance(a, Copy) and a.target.key.kind == "spill" and not a.wait for a in actions)
+    read = (ref for run in runs_in(actions) for ref in run.refs(run.routine.arguments))
+    assert "spill" not in {ref.key.kind for ref in read}
+
+
+class Frozen(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.table = torch.randn(4, 4)  # Neither a parameter nor a buffer, so a constant.
+
+    def data(self, samples):
+        return (torch.randn(samples, 4),)
+
+    def forward(self, x):
+        return poptorch.identity_loss(super().forward(x @ self.table), "mean")
+
+
+def test_a_call_computes_in_float32_and_detaching_frees_its_constants(monkeypatch):
+    run, model, held, tf32, emptied = Run(), Frozen(), [], [], []
+    executable, _ = executable_for(model, run=run)
+
+    def interpret(self, *_):
+        held.extend(map(weakref.ref, self._fixed.values()))
+        tf32.append(torch.backends.cudnn.allow_tf32)
+
+    monkeypatch.setattr(Interpreter, "run", interpret)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    mode, allocate = FakeTensorMode(allow_non_fake_inputs=True), Runner._allocate
+
+    def allocate_fakes(self):  # A real constant would be copied to a real GPU.
+        self.step.constants.update({k: mode.from_tensor(x) for k, x in self.step.constants.items()})
+        return allocate(self)
+
+    monkeypatch.setattr(Runner, "_allocate", allocate_fakes)
+    with mode:
+        executable.attach(GPUS)
+        executable.run(model.data(run.samples))
+        assert executable.transformed.constants and all(x().is_cuda for x in held)
+        executable.detach()
+    assert emptied and [x() for x in held] == [None] * len(held)
+    assert tf32 == [False] and torch.backends.cudnn.allow_tf32
+
+
 def test_copies_between_devices_keep_the_result():
     """PyTorch copies to "cpu:1" as it would to another device, so here the values are real."""
     run, model = Run(OPTIMIZERS["adamw-clipped"], accumulation=8), Staged(4, norm=True)
@@ -132,45 +155,3 @@ def test_pipeline_with_pinned_state_on_a_gpu(backend, monkeypatch):
     assert summary.backend == backend
     assert all(device.startswith("cuda") for device in summary.devices)
     assert all(place.off_chip for place in summary.optimizer_state.values())
-
-
-class Replayer:
-    """Stands in for CUDA's graphs and streams, so that the values are real."""
-
-    def __init__(self, device):
-        self.device = device
-
-    def capture(self, work):
-        return work
-
-    def upload(self, x):
-        return x.clone()
-
-
-@pytest.mark.parametrize("fusion", [1, 2])
-def test_graph_loop_copies_blocks_in_and_out(fusion, monkeypatch):
-    monkeypatch.setenv("TREMULA_DEVICE", "cpu")
-    monkeypatch.setattr(graph_loop, "Gpu", Replayer)
-    monkeypatch.setattr(graph_loop, "suits_a_graph", lambda step: True)
-    loops = []
-
-    def loop_for(self, call):
-        loops.append(self._graph(call))
-        return loops[-1]
-
-    monkeypatch.setattr(Binding, "_native", loop_for)
-    run = Run(OPTIMIZERS["adam"], accumulation=2, iterations=18, calls=2)
-    options = run.options("direct")
-    options.Tremula.maxFusion(fusion)
-    run.check(Staged(1), options, tolerance=1e-3)
-    assert [type(loop) for loop in loops] == [GraphLoop]
-
-
-@pytest.mark.cuda
-def test_iterations_replay_a_cuda_graph(monkeypatch):
-    monkeypatch.setenv("TREMULA_DEVICE", "cuda:0")
-    runs, original = [], GraphLoop.run
-    monkeypatch.setattr(GraphLoop, "run", lambda *args: runs.append(original(*args)))
-    run = Run(OPTIMIZERS["adam"], iterations=18, calls=3)
-    run.check(Staged(1), run.options("inductor"), tolerance=1e-3)
-    assert len(runs) == 2

@@ -1,12 +1,17 @@
 """Releases of PyTorch other than the newest that is supported."""
 
+import ast
+import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import poptorch
 from tremula._torch import inductor, versions
 
 NEWER = """
@@ -37,9 +42,28 @@ def test_a_newer_release_warns_once_and_runs_direct_if_a_name_has_moved():
     assert done.stdout.count("has no torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors") == 1
 
 
-def test_this_release_has_every_name():
-    with versions.compiling():
-        assert callable(inductor.to_handles) and callable(inductor.from_handles)
+def torch_names(tree):
+    """Every dotted name of PyTorch's that a module imports or spells out."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "torch":
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            name = re.sub(r"^aten\.", "torch.ops.aten.", ast.unparse(node))
+            if re.fullmatch(r"torch[.\w]+", name):
+                yield name
+
+
+def test_this_release_has_every_name_that_the_source_uses():
+    missing = set()
+    for path in Path(poptorch.__file__).parents[1].glob("**/*.py"):
+        for name in set(torch_names(ast.parse(path.read_text()))):
+            try:
+                pkgutil.resolve_name(name)
+            except (AttributeError, ImportError):
+                missing.add(name)
+    assert missing == set()
+    with versions.compiling():  # It raises if a name for compiled code has moved.
+        assert inductor.to_handles
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -1,9 +1,12 @@
 """PyTorch's settings and state for CUDA."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+
+from tremula._torch.versions import abandon_capture
 
 
 def uses_tf32() -> bool:
@@ -25,3 +28,27 @@ def convolutions_as_products() -> Iterator[None]:
     finally:
         if lowered:
             torch.backends.cudnn.allow_tf32 = True
+
+
+def capture(device: torch.device, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Records ``work`` without running it. If that fails, PyTorch's state is as it was."""
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with torch.cuda.device(device):
+        try:
+            _record(graph, pool, work)
+        except BaseException:
+            abandon_capture(graph, torch.cuda.current_device(), pool)
+            # Only a capture that ends tells the random generator that none is under way.
+            _record(torch.cuda.CUDAGraph(), None, lambda: torch.zeros(1, device=device))
+            raise
+    return graph
+
+
+def _record(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], object]) -> None:
+    stream = torch.cuda.current_stream()
+    try:
+        # Other threads, such as a data loader's, may go on using CUDA.
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            work()
+    finally:
+        torch.cuda.set_stream(stream)  # PyTorch does not, if the capture cannot be ended.

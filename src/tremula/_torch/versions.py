@@ -14,6 +14,7 @@ from torch.torch_version import TorchVersion
 OLDEST, NEWEST = (2, 11), (2, 14)
 RELEASE = tuple(map(int, TorchVersion(torch.__version__).split(".")[:2]))
 _moved: list[str] = []
+_abandoned: list[object] = []
 
 
 def untested() -> str | None:
@@ -40,6 +41,16 @@ def for_compiled_code(name: str) -> Any:
     except AttributeError:
         _moved.append(f"torch.{name}")
         return None
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None:
+    """After a failed capture, stop allocating from the graph's pool, and free that."""
+    if RELEASE < (2, 14):  # Since then, ``reset`` does this.
+        with contextlib.suppress(RuntimeError):  # The capture got far enough to end it.
+            torch._C._cuda_endAllocateToPool(device, pool)
+            torch._C._cuda_releasePool(device, pool)
+            _abandoned.append(graph)  # The allocator of pinned memory still points to it.
+    graph.reset()
 
 
 def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Finds the tensors that a Step's schedule uses in every call, and what runs it on them."""
 
+import contextlib
 import ctypes
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
+from tremula._torch.cuda import convolutions_as_products
 from tremula.backends import direct
 from tremula.backends.native import NativeInterpreter, NativeKernel
 from tremula.graph import Key
@@ -42,6 +44,10 @@ class Binding:
             self.input_check = Interpreter(step.input_check, self.tensors, kernels.__getitem__)
         self._faster: NativeInterpreter | GraphLoop | None = None
         self._kernels_seen, self._calls = -1, 0
+        on_gpu = any(device.type == "cuda" for device in step.layout.devices)
+        self._precision: Callable[[], contextlib.AbstractContextManager[None]] = (
+            convolutions_as_products if on_gpu else contextlib.nullcontext
+        )
 
     def uploads(self) -> bool:
         """Whether inputs are best left on the host, to be fetched as they are needed."""
@@ -58,7 +64,8 @@ class Binding:
         self._python.watch = watch
         chosen = self._python if watch or not self._faster else self._faster
         try:
-            chosen.run(call, self._step.schedule.rounds, done)
+            with self._precision():
+                chosen.run(call, self._step.schedule.rounds, done)
         finally:
             self._python.watch = None
 
@@ -86,8 +93,9 @@ class Binding:
         self._python.watch = None
         record = functools.partial(self._python.run, done=ctypes.c_int64())
         try:
-            return graph_loop(self._step, record, call)
+            with self._precision():
+                return graph_loop(self._step, record, call)
         except RuntimeError as error:  # Nothing has run, so the state is as it was.
-            reason = str(error).strip().partition("\n")[0]
+            reason = str(error.__context__ or error).strip().partition("\n")[0]
             warnings.warn(f"The step runs without a CUDA graph ({reason}).", stacklevel=2)
             return None

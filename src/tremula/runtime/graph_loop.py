@@ -10,16 +10,18 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
+from tremula._torch import cuda
 from tremula.graph import Key
 from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.transforms.layout import Life
 from tremula.transforms.schedule import If, walk
 from tremula.transforms.step import Step
 
-_MOST_ROUNDS = 16
-"""In one graph. More would save no launch time that shows, and delay the first round."""
+_ENOUGH_OPERATORS = 8_000
+"""In one graph, to hide the copies between replays. More rounds would only delay the first."""
 _MOST_OPERATORS, _MOST_BYTES = 50_000, 256 * 2**20
 """In one graph, and in the copy of a block's inputs and outputs that it works on."""
+_RECORDABLE = ("aten", "prims", "tremula_kernels")
 Work = Callable[[Mapping[Key, Tensor], int], None]
 """Runs so many rounds on a call's tensors."""
 
@@ -31,13 +33,7 @@ class Gpu:
         self.device, self._uploads = device, torch.cuda.Stream(device)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Records ``work`` without running it."""
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
-        # Other threads, such as a data loader's, may go on using CUDA.
-        recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with torch.cuda.device(self.device), recording:
-            work()
-        return graph.replay
+        return cuda.capture(self.device, work).replay
 
     def upload(self, x: Tensor) -> Tensor:
         if x.device == self.device:
@@ -49,6 +45,10 @@ class Gpu:
         copy.record_stream(computing)
         return copy
 
+    def finish_uploads(self) -> None:
+        """The caller may then overwrite its inputs, even pinned ones."""
+        self._uploads.synchronize()
+
 
 def graph_loop(step: Step, work: Work, call: Mapping[Key, Tensor]) -> "GraphLoop | None":
     """None if the schedule does not suit a graph. ``call`` is like those to come."""
@@ -56,12 +56,10 @@ def graph_loop(step: Step, work: Work, call: Mapping[Key, Tensor]) -> "GraphLoop
     streams = {key for key in call if slots[key].life in (Life.CHUNK, Life.UPDATE)}
     operators = sum(len(routine.graph.nodes) * n for routine, n in step.runs.items()) / rounds
     size = sum(call[key].nbytes for key in streams) / rounds
-    most = min(
-        _MOST_ROUNDS, _MOST_OPERATORS / max(operators, 1), max(_MOST_BYTES / max(size, 1), 1)
-    )
-    if most < 1 or not suits_a_graph(step):
+    if operators > _MOST_OPERATORS or not suits_a_graph(step):
         return None
-    block = max(n for n in range(1, int(most) + 1) if rounds % n == 0)
+    most = min(rounds, _ENOUGH_OPERATORS / max(operators, 1), _MOST_BYTES / max(size, 1))
+    block = max((n for n in range(1, int(most) + 1) if rounds % n == 0), default=1)
     gpu = Gpu(step.layout.devices[0])
     return GraphLoop(gpu, work, call, rounds, block, streams, set(step.written))
 
@@ -72,7 +70,7 @@ def suits_a_graph(step: Step) -> bool:
     return (
         [device.type for device in set(step.layout.devices)] == ["cuda"]
         and not any(isinstance(action, If) for action, _ in walk(step.schedule.body))
-        and all(getattr(target, "namespace", "aten") in ("aten", "prims") for target in targets)
+        and all(getattr(target, "namespace", "aten") in _RECORDABLE for target in targets)
     )
 
 
@@ -112,6 +110,7 @@ class GraphLoop:
                         part.copy_(fixed)
                 done.value += self._block
                 interrupt.deliver()
+        self._gpu.finish_uploads()
 
     def _parts(self, tensors: list[Tensor], block: int) -> list[Tensor]:
         pairs = zip(tensors, self._rows, strict=True)

@@ -69,5 +69,16 @@ def _backward(
     )
 
 
-FORWARD = Checked(NAME, _in_triton("forward"), _forward)
-BACKWARD = Checked(NAME, _in_triton("backward"), _backward)
+def _prepare_forward(*operands: Any) -> None:
+    if (visible := operands[4]) is not None:
+        visible.select(4, 0).fill_(True)  # A query that saw no key could give NaN.
+
+
+def _prepare_backward(_: Tensor, result: Tensor, statistics: Tensor, __: bool, *rest: Any) -> None:
+    _prepare_forward(*rest)
+    for saved, x in zip((result, statistics), _forward(*rest), strict=True):
+        saved.copy_(x)
+
+
+FORWARD = Checked(NAME, _in_triton("forward"), _forward, _prepare_forward)
+BACKWARD = Checked(NAME, _in_triton("backward"), _backward, _prepare_backward)

@@ -48,18 +48,26 @@ def _by_formula(
     return torch.cat(losses), logits
 
 
-CHECKED = Checked(NAME, _by_kernel, _by_formula)
+def _prepare(x: Tensor, weight: Tensor, _: Any, labels: Tensor, ignored: int, classes: int) -> None:
+    weight.mul_(4 / len(weight) ** 0.5)  # So that no one class has all of the probability.
+    labels.remainder_(classes)[1::3] = ignored
+    labels[0] = 1 if ignored == 0 else 0
+
+
+CHECKED = Checked(NAME, _by_kernel, _by_formula, _prepare)
 
 
 @kernel_operator(
     "(Tensor x, Tensor weight, Tensor? bias, Tensor labels, int ignored, int classes) "
     "-> (Tensor, Tensor)"
 )
-def padded_output_loss(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def padded_output_loss(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *rest: int
+) -> tuple[Tensor, Tensor]:
     """The losses of the first ``classes`` columns of ``x @ weight + bias``, and their slopes."""
     results = x.new_empty(len(x), dtype=torch.float32), x.new_empty((len(x), weight.shape[1]))
     if len(x) and not x.is_meta:
-        CHECKED(results, x, weight, *rest)
+        CHECKED(results, x, weight, bias, labels.contiguous(), *rest)
     return results
 
 

@@ -36,5 +36,5 @@ def _to_slopes(logits, labels, losses, ignored, classes, width, BLOCK: tl.conste
 
 def to_slopes(logits: Tensor, labels: Tensor, losses: Tensor, ignored: int, classes: int) -> None:
     rows, width = logits.shape
-    operands = (logits, labels.contiguous(), losses, ignored, classes, width)
+    operands = (logits, labels, losses, ignored, classes, width)
     _to_slopes[(rows,)](*operands, BLOCK=_BLOCK, num_warps=8)
