@@ -37,6 +37,11 @@ class Chooser:
     repeats: int = 1
     """How many layers share the graphs, and so the wait for a row's library."""
 
+    @property
+    def fuses(self) -> bool:
+        """Whether element-wise operators will be joined into passes."""
+        return bool(self._rows(Stage.DIRECT))
+
     def choose(self, stage: Stage, site: Site) -> list[Match]:
         rows = self._rows(stage)
         found = {row.name: _worthwhile(row, site, self.repeats) for row in rows}

@@ -1,6 +1,6 @@
 """Traces one segment's forward and backward pass over a chunk of micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor
 from tremula.graph import Key, Spec, value
 from tremula.plan import Grouping, Keep
 from tremula.program import LOSS, RANDOM
-from tremula.transforms.calls import differentiate, laid_out_as
+from tremula.transforms.calls import Passes, differentiate, laid_out_as
 from tremula.transforms.coefficients import STEADY
 from tremula.transforms.fuse import catch_up
 from tremula.transforms.lanes import Laned, Value, like, unwrap
 from tremula.transforms.layout import DYNAMIC_SCALE, at_least_float
 from tremula.transforms.lower import Lowering
 from tremula.transforms.recompute import Origin
+from tremula.transforms.repeats import FEWEST_COPIES
 from tremula.transforms.routine import Builder
 
 
@@ -36,13 +37,14 @@ class SegmentPass:
         index: int,
         slopes: Mapping[str, float],
         crossings: dict[Key, Crossing],
+        traced: dict[Hashable, Passes],
     ) -> None:
         self._builder, self._index, self._slopes = builder, index, slopes
         self._crossings = crossings
         self._layout = layout = builder.layout
         self._lanes, self._segment = layout.lanes, layout.segments[index]
         self._lowering = Lowering(
-            layout.program, layout.lanes, builder.tracer, builder.chooser, self._random
+            layout.program, layout.lanes, builder.tracer, builder.chooser, self._random, traced
         )
         self._state: dict[str, Tensor] = {}
         self._leaves: dict[Key, Tensor] = {}
@@ -53,7 +55,10 @@ class SegmentPass:
         names = [key.name for key in graph.inputs if key.kind == "state"]
         with self._builder.tracer.noting(Origin.FORWARD):
             self._state = self._builder.whole_state(names)
-            self._results = self._lowering.run(graph, self._load, self._segment.differentiated)
+            has_peers = len(self._layout.segments) >= FEWEST_COPIES
+            self._results = self._lowering.run(
+                graph, self._load, self._segment.differentiated, has_peers
+            )
         for key, result in self._results.items():
             if key != LOSS:
                 self._store(key, like(result, unwrap(result).detach()))

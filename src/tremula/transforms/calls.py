@@ -36,9 +36,10 @@ class Call(Nested):
         return dict(zip(graph.outputs, self(operands), strict=True))
 
 
-def inlined(graph: Graph) -> Graph:
+def inlined(graph: Graph, which: Callable[[Call], bool] = lambda call: True) -> Graph:
     """With the nodes of each call's graph in place of the call."""
-    if not any(isinstance(node.target, Call) for node in graph.nodes):
+    calls = {node.target for node in graph.nodes if isinstance(node.target, Call)}
+    if not any(map(which, calls)):
         return graph
     flat, nodes = fx.Graph(), []
 
@@ -46,9 +47,9 @@ def inlined(graph: Graph) -> Graph:
         copies: dict[Any, Any] = dict(zip(source.inputs.values(), operands, strict=True))
         for node in source.nodes:
             first: Any = node.args[0] if node.args else None
-            if isinstance(node.target, Call):
+            if isinstance(node.target, Call) and which(node.target):
                 copies[node] = expand(node.target.graph, [copies[x] for x in first])
-            elif node.target is operator.getitem and isinstance(first.target, Call):
+            elif node.target is operator.getitem and isinstance(copies[first], list):
                 copies[node] = copies[first][node.args[1]]
             else:
                 copies[node] = add_copy(flat, node, copies.__getitem__)
@@ -97,29 +98,30 @@ class Passes:
     results: Sequence[Form]
 
     def __call__(self, operands: Sequence[Value]) -> list[Value]:
-        found = _Called.apply(self, *map(unwrap, operands))
+        given = {form.key(i): unwrap(operands[i]) for i, form in enumerate(self.operands)}
+
+        class Called(torch.autograd.Function):
+            @staticmethod
+            def forward(context: Any, *_: Tensor) -> tuple[Tensor, ...]:
+                made = self.forward.on(given)
+                results = [made.pop(Key("output", i)) for i in range(len(self.results))]
+                pairs = zip(results, self.results, strict=True)
+                context.given = given | made
+                context.mark_non_differentiable(*(x for x, f in pairs if not f.differentiated))
+                return tuple(results)
+
+            @staticmethod
+            def backward(context: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+                seeds = {
+                    Key("cotangent", index): laid_out_as(form.spec, cotangents[index])
+                    for index, form in enumerate(self.results)
+                    if form.differentiated
+                }
+                found = self.backward.on(context.given | seeds)
+                return tuple(found.get(Key("gradient", i)) for i in range(len(given)))
+
+        found = Called.apply(*given.values())
         return [form.wrap(x) for form, x in zip(self.results, found, strict=True)]
-
-
-class _Called(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, passes: Passes, *operands: Tensor) -> tuple[Tensor, ...]:
-        given = {form.key(i): operands[i] for i, form in enumerate(passes.operands)}
-        made = passes.forward.on(given)
-        results = [made.pop(Key("output", i)) for i in range(len(passes.results))]
-        context.passes, context.given = passes, given | made
-        pairs = zip(results, passes.results, strict=True)
-        context.mark_non_differentiable(*(x for x, form in pairs if not form.differentiated))
-        return tuple(results)
-
-    @staticmethod
-    def backward(context: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        passes, given = context.passes, dict(context.given)
-        for index, form in enumerate(passes.results):
-            if form.differentiated:
-                given[Key("cotangent", index)] = laid_out_as(form.spec, cotangents[index])
-        found = passes.backward.on(given)
-        return None, *(found.get(Key("gradient", i)) for i in range(len(passes.operands)))
 
 
 def trace_passes(

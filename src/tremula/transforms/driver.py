@@ -1,6 +1,6 @@
 """Applies the transforms, in the one order that works."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,6 +10,7 @@ from tremula.plan import Plan, Strategy
 from tremula.program import Program
 from tremula.transforms import update
 from tremula.transforms.autodiff import Crossing, SegmentPass
+from tremula.transforms.calls import Passes
 from tremula.transforms.checks import Check, add_checks, hoist_checks
 from tremula.transforms.coefficients import Coefficients
 from tremula.transforms.cut import Segment, cut
@@ -21,8 +22,9 @@ from tremula.transforms.precision import compute_half_in_float
 from tremula.transforms.random import own_random_numbers
 from tremula.transforms.recompute import split_passes
 from tremula.transforms.routine import Builder, Routine, chooser_for
-from tremula.transforms.schedule import Actions, Run
+from tremula.transforms.schedule import Action, Actions, Run
 from tremula.transforms.scheduling import schedule
+from tremula.transforms.split import Splitter
 from tremula.transforms.step import Stage, Step, Work
 
 _OFF_CHIP_PIECES = 8
@@ -71,8 +73,11 @@ def build_step(
         whole_step &= not any(slot.off_chip for slot in layout.slots.values())
         if not whole_step:
             layout.add_accumulators()
-    stages = _trace_stages(layout, fusion, whole_step)
-    updates = _trace_updates(layout) if coefficients is not None and not whole_step else ()
+    splitter = Splitter(layout)
+    stages = _trace_stages(layout, splitter, fusion, whole_step)
+    updates = (
+        _trace_updates(layout, splitter) if coefficients is not None and not whole_step else ()
+    )
     input_check = _trace_input_check(layout, early_checks) if early_checks.outputs else ()
     return schedule(Work(layout, fusion, stages, overlap, updates), input_check, named_checks)
 
@@ -95,15 +100,18 @@ def _may_overlap(program: Program, segments: Sequence[Segment]) -> bool:
     return segments[-1].stage > 0
 
 
-def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Stage, ...]:
+def _trace_stages(
+    layout: Layout, splitter: Splitter, fusion: Fusion, whole_step: bool
+) -> tuple[Stage, ...]:
     segments, training = layout.segments, layout.plan.optimizer is not None
-    forward: list[list[Routine]] = [[] for _ in range(segments[-1].stage + 1)]
-    backward: list[list[Routine]] = [[] for _ in forward]
+    forward: list[list[Action]] = [[] for _ in range(segments[-1].stage + 1)]
+    backward: list[list[Action]] = [[] for _ in forward]
     crossings: dict[Key, Crossing] = {}
+    traced: dict[Hashable, Passes] = {}
     for index, (segment, device) in enumerate(zip(segments, layout.devices, strict=True)):
         builder = Builder(layout, device, UPDATE_ROUNDING if whole_step else CHUNK_ROUNDING)
         tracer = builder.tracer
-        passes = SegmentPass(builder, index, fusion.slopes, crossings)
+        passes = SegmentPass(builder, index, fusion.slopes, crossings, traced)
         with tracer.active(gradients=training):
             passes.forward()
             forward_outputs = list(builder.outputs)
@@ -118,17 +126,13 @@ def _trace_stages(layout: Layout, fusion: Fusion, whole_step: bool) -> tuple[Sta
                 update.accumulate(builder, index, gradients)
         if not training or segment is segments[-1]:
             name = "step" if whole_step else f"segment {index}"
-            forward[segment.stage].append(builder.finish(name))
+            forward[segment.stage] += splitter.split(name, builder.graph(), builder.chooser)
             continue
         early, late = split_passes(builder.graph(), forward_outputs, segment.recompute, index)
-        forward[segment.stage].append(
-            Routine.of(f"forward {index}", early, builder.chooser, layout)
-        )
-        if late.outputs:
-            routine = Routine.of(f"backward {index}", late, chooser_for(layout, device), layout)
-            backward[segment.stage].insert(0, routine)
-    pairs = zip(forward, backward, strict=True)
-    return tuple(Stage(tuple(map(Run, f)), tuple(map(Run, b))) for f, b in pairs)
+        forward[segment.stage] += splitter.split(f"forward {index}", early, builder.chooser)
+        chooser = chooser_for(layout, device)
+        backward[segment.stage][:0] = splitter.split(f"backward {index}", late, chooser)
+    return tuple(Stage(tuple(f), tuple(b)) for f, b in zip(forward, backward, strict=True))
 
 
 def _update_pieces(layout: Layout) -> list[tuple[torch.device, list[str]]]:
@@ -149,8 +153,9 @@ def _update_pieces(layout: Layout) -> list[tuple[torch.device, list[str]]]:
     return pieces
 
 
-def _trace_updates(layout: Layout) -> Actions:
-    pieces, routines = _update_pieces(layout), []
+def _trace_updates(layout: Layout, splitter: Splitter) -> Actions:
+    pieces = _update_pieces(layout)
+    actions: list[Action] = []
     # A norm over all weights is needed before any piece starts. Measuring reduces the
     # gradients a second time, rather than keep a second copy of them.
     measured = []
@@ -163,7 +168,7 @@ def _trace_updates(layout: Layout) -> Actions:
                 measures = update.measure(builder, update.accumulated(builder, names))
                 assert measures is not None
                 builder.store(measured[-1], measures)
-            routines.append(builder.finish(f"measure {index}"))
+            actions += splitter.split(f"measure {index}", builder.graph(), builder.chooser)
     for index, (device, names) in enumerate(pieces):
         builder = Builder(layout, device, UPDATE_ROUNDING)
         with builder.tracer.active(gradients=False):
@@ -176,8 +181,8 @@ def _trace_updates(layout: Layout) -> Actions:
             update.clear_accumulators(builder, names)
             if index == len(pieces) - 1:
                 update.conclude(builder, measures)
-        routines.append(builder.finish(f"update {index}"))
-    return tuple(map(Run, routines))
+        actions += splitter.split(f"update {index}", builder.graph(), builder.chooser)
+    return tuple(actions)
 
 
 def _trace_input_check(layout: Layout, graph: Graph) -> Actions:
@@ -190,5 +195,5 @@ def _trace_input_check(layout: Layout, graph: Graph) -> Actions:
     layout.slots |= {key: wide.slots[key] for key in graph.outputs}
     builder = Builder(wide, layout.devices[0], CHUNK_ROUNDING)
     with builder.tracer.active(gradients=False):
-        SegmentPass(builder, 0, {}, {}).forward()
-    return (Run(builder.finish("input check")),)
+        SegmentPass(builder, 0, {}, {}, {}).forward()
+    return (Run(Routine.of("input check", builder.graph(), builder.chooser, wide)),)

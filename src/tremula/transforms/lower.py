@@ -36,17 +36,20 @@ class Lowering:
         tracer: Tracer,
         chooser: Chooser,
         random: Callable[[], Value],
+        traced: dict[Hashable, Passes],
     ) -> None:
+        """``traced`` remembers the layers of all of a step's graphs."""
         self.program, self.lanes, self.tracer = program, lanes, tracer
         self.watched: dict[int, Value] = {}
         self._chooser, self._random = chooser, random
-        self._traced: dict[Hashable, Passes] = {}
+        self._traced = traced
 
     def run(
         self,
         graph: Graph,
         load: Callable[[Key], Value],
         differentiated: Collection[Key] | None = None,
+        has_peers: bool = False,
     ) -> dict[Key, Value]:
         """``differentiated`` has the outputs that a gradient comes back to: by default, all."""
 
@@ -66,8 +69,8 @@ class Lowering:
         weights = {n for k, n in graph.inputs.items() if k.kind in ("state", "constant")}
         values = {node: inputs[key] for key, node in graph.inputs.items()}
         steps = choice.steps_of(graph, matches)
-        for layer in outline(graph, steps, self.program.gradient_rules, wanted):
-            if layer.copies > 1:
+        for layer in outline(graph, steps, self.program.gradient_rules, wanted, has_peers):
+            if layer.signature is not None:
                 self._call(layer, values, weights, wanted)
             else:
                 choice.run(layer.steps, values, self._apply_match, self._apply)
@@ -82,13 +85,15 @@ class Lowering:
         """Trace ``function`` apart, with its own Lowering. It will run in ``copies`` places."""
 
         def traced(tracer: Tracer, operands: list[Value]) -> Sequence[Value]:
-            inner = Lowering(self.program, self.lanes, tracer, self._chooser, self._random)
+            inner = Lowering(
+                self.program, self.lanes, tracer, self._chooser, self._random, self._traced
+            )
             return function(inner, operands)
 
         def with_less_stash(joint: Graph) -> Graph:
             forward = {node for node in joint.nodes if node.meta["note"] is Origin.FORWARD}
-            fuses = self._chooser.enabled and self.tracer.device.type == "cpu"
-            return recomputed(joint, forward, copies) if fuses else joint
+            lean = self._chooser.fuses and copies > 1
+            return recomputed(joint, forward, copies) if lean else joint
 
         return trace_passes(traced, forms, self.tracer.device, with_less_stash)
 
@@ -114,9 +119,9 @@ class Lowering:
         operands = [*map(values.__getitem__, layer.inputs), *map(self._number, layer.numbers)]
         nodes = (*layer.inputs, *layer.numbers)
         forms = tuple(Form.of(x, node in weights) for x, node in zip(operands, nodes, strict=True))
-        if (passes := self._traced.get((layer.signature, forms))) is None:
-            passes = self.passes(function, forms, layer.copies)
-            self._traced[layer.signature, forms] = passes
+        key = layer.signature, forms, self.tracer.device
+        if (passes := self._traced.get(key)) is None:
+            passes = self._traced[key] = self.passes(function, forms, layer.copies)
         values.update(zip(layer.outputs, passes(operands), strict=True))
 
     def _number(self, node: Any) -> Tensor:

@@ -41,6 +41,7 @@ class Layer(NamedTuple):
     numbers: Sequence[fx.Node] = ()
     """The steps whose second argument is a number that differs between the copies."""
     signature: Hashable = None
+    """None for steps that are not worth a call."""
     copies: int = 1
 
 
@@ -83,29 +84,42 @@ def _rule_spelling(rule: Graph) -> Hashable:
 
 
 def outline(
-    graph: Graph, steps: Sequence[Step], rules: Sequence[Graph], wanted: Collection[fx.Node]
+    graph: Graph,
+    steps: Sequence[Step],
+    rules: Sequence[Graph],
+    wanted: Collection[fx.Node],
+    has_peers: bool,
 ) -> list[Layer]:
-    """``steps``, in layers. ``wanted`` are the nodes that a gradient comes back to."""
-    if len(graph.nodes) <= WORTH.spared or graph.uses(STRIDED):
+    """``steps``, in layers. ``wanted`` are the nodes that a gradient comes back to.
+
+    If the graph ``has_peers``, the whole of it may be a copy of one of them.
+    """
+    if len(graph.nodes) <= (WORTH.each if has_peers else WORTH.spared) or graph.uses(STRIDED):
         return [Layer(steps)]
 
     def describe(node: fx.Node) -> Hashable:
         return value(node).shape, value(node).dtype, node in wanted
 
-    parts = Stretches(_items(steps, rules), graph.outputs.values(), describe).parts(WORTH)
+    items = _items(steps, rules)
+    parts = Stretches(items, graph.outputs.values(), describe).parts(WORTH)
+    whole = has_peers and len(parts) == 1 and not graph.uses(_ALONE)
+    whole &= not any(RANDOM in rule.inputs or rule.uses(_ALONE) for rule in rules)
     alike: dict[Hashable, list[Part]] = {}
     for part in parts:
         alike.setdefault(part.signature, []).append(part)
-    layers = {id(part): layer for group in alike.values() for part, layer in _layers(group)}
-    return [layers[id(part)] for part in parts] or [Layer(steps)]
+    layers = {id(part): x for group in alike.values() for part, x in _layers(group, whole)}
+    return [layers[id(part)] for part in parts]
 
 
-def _layers(group: Sequence[Part]) -> list[tuple[Part, Layer]]:
+def _layers(group: Sequence[Part], whole: bool) -> list[tuple[Part, Layer]]:
     steps = [[step for item in part.items for step in item.work] for part in group]
+    if len(group) == 1 and not whole:
+        return [(group[0], Layer(steps[0]))]
     numbers: dict[int, str | None] = {}
     for at in (at for at, step in enumerate(steps[0]) if _has_number(step)):
         first, *others = {repr(own[at].args[1]) for own in steps}
-        numbers[at] = None if others else first
+        is_stream = steps[0][at].target is aten.bitwise_xor.Scalar
+        numbers[at] = None if others or is_stream else first
     lifted = [at for at, number in numbers.items() if number is None]
     signature = group[0].signature, tuple(numbers.values())
     return [

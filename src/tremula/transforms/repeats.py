@@ -40,7 +40,7 @@ class Worth(NamedTuple):
     """The fewest operators, in one copy and in all but one, for which sharing pays."""
 
     each: int
-    spared: int
+    spared: float
 
 
 def spelling(
@@ -91,15 +91,14 @@ class Stretches:
         ends = tuple((numbers[node], self._describe(node)) for node in (*inputs, *outputs))
         return Part(items, inputs, outputs, (tuple(x.kind for x in items), tuple(wiring), ends))
 
-    def parts(self, worth: Worth) -> list[Part]:
-        """Each copy of a repeat is a part, and so is each stretch between them.
-
-        Empty if nothing is repeated.
-        """
+    def parts(self, worth: Worth, alone: Sequence[int] = ()) -> list[Part]:
+        """Each copy of a repeat is a part, as is each item in ``alone``, and what lies between."""
         copies = {span: self.part(*span) for span in self._spans(worth)}
         counts = Counter(part.signature for part in copies.values())
         copies = {span: part for span, part in copies.items() if counts[part.signature] > 1}
-        edges = sorted({0, len(self._items), *itertools.chain(*copies)}) if copies else []
+        edges = sorted(
+            {0, len(self._items), *itertools.chain(*copies, *((x, x + 1) for x in alone))}
+        )
         return [copies.get(span) or self.part(*span) for span in itertools.pairwise(edges)]
 
     def _spans(self, worth: Worth) -> Iterator[tuple[int, int]]:

@@ -124,9 +124,6 @@ class Builder:
         """Some of PyTorch's derivatives write in place through views, which pruning would lose."""
         return functionalize(self.tracer.finish(self.outputs, prune=False), self.tracer.device)
 
-    def finish(self, name: str) -> Routine:
-        return Routine.of(name, self.graph(), self.chooser, self.layout)
-
 
 def _weight_of(key: Key) -> str:
     return key.name if key.kind == "state" else key.name[0]
