@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from tremula.graph import tensors_in
 
 aten = torch.ops.aten
+_META = torch.device("meta")
 _MOST_REMEMBERED = 20_000
 _PLAIN_VIEWS = {
     *(aten.view.default, aten.expand.default, aten.permute.default, aten.transpose.int),
@@ -29,6 +30,7 @@ class _Fresh(NamedTuple):
 
 
 _remembered: dict[Hashable, Any] = {}
+_attributes: dict[torch.device, dict[str, Any]] = {}
 
 
 def fake_empty(
@@ -40,9 +42,23 @@ def fake_empty(
 ) -> Tensor:
     with torch._C._DisableTorchDispatch():
         if strides is None:
-            return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), device)
-        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        return FakeTensor(mode, meta, device)
+            return _fake(mode, torch.empty(shape, dtype=dtype, device=_META), device)
+        return _fake(mode, torch.empty_strided(shape, strides, dtype=dtype, device=_META), device)
+
+
+def _fake(mode: FakeTensorMode, meta: Tensor, device: torch.device) -> Tensor:
+    """``FakeTensor(mode, meta, device)``, which spends its time on attributes that never differ."""
+    if (attributes := _attributes.get(device)) is None or not mode._allow_unsafe_data_ptr_access:
+        fake = FakeTensor(mode, meta, device)
+        if fake.fake_device == device:
+            _attributes[device] = vars(fake) | {"fake_mode": None}
+        return fake
+    fake = Tensor._make_subclass(
+        FakeTensor, meta, meta.requires_grad, dispatch_device=True, device_for_backend_keys=device
+    )
+    torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+    vars(fake).update(attributes, fake_mode=mode)
+    return fake
 
 
 def fake_result(mode: FakeTensorMode, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -50,19 +66,33 @@ def fake_result(mode: FakeTensorMode, op: Any, args: Any, kwargs: dict[str, Any]
     if op in _PLAIN_VIEWS and isinstance(args[0], FakeTensor):
         with in_kernel_invocation_manager(mode):
             view = op(*args, **kwargs)
-        return FakeTensor(mode, view, args[0].fake_device)
+        return _fake(mode, view, args[0].fake_device)
     by_value = _numbers_matter(op)
     if by_value is None:
         return op(*args, **kwargs)
-    key = (op, torch.get_default_dtype(), _signature((*args, *kwargs.items()), by_value))
+    # A weight's update has many operators on one shape, and what they do depends on no shape.
+    shared = None if by_value or "memory_format" in kwargs else _shared_form(args, kwargs)
+    signature = _signature((*args, *kwargs.items()), by_value, shared is None)
+    key = (op, torch.get_default_dtype(), signature)
     known = _remembered.get(key)
     if isinstance(known, _Fresh):
-        return fake_empty(mode, *known)
+        return fake_empty(mode, *(shared or known[:2]), known.dtype, known.device)
     if known is not None:
         return tuple(item and fake_empty(mode, *item) for item in known)
     result = op(*args, **kwargs)
-    _remember(key, (args, kwargs), result)
+    if shared is None or (isinstance(result, Tensor) and (result.shape, result.stride()) == shared):
+        _remember(key, (args, kwargs), result)
     return result
+
+
+def _shared_form(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The shape and the dense strides that all operands have, apart from scalars."""
+    tensors = [x for x in tensors_in((args, kwargs)) if x.dim()]
+    if not tensors or any(x.layout != torch.strided for x in tensors):
+        return None
+    first, forms = tensors[0], {(x.shape, x.stride()) for x in tensors}
+    dense = first.is_contiguous() or first.is_contiguous(memory_format=torch.channels_last)
+    return forms.pop() if dense and len(forms) == 1 and first.numel() > 1 else None
 
 
 @functools.cache
@@ -73,13 +103,14 @@ def _numbers_matter(op: Any) -> bool | None:
     return torch.Tag.pointwise not in op.tags or op.overloadpacket is aten.pow
 
 
-def _signature(item: Any, by_value: bool) -> object:
+def _signature(item: Any, by_value: bool, shapes: bool) -> object:
     if isinstance(item, FakeTensor):
         if item.layout != torch.strided:
             return object()
-        return item.shape, item.stride(), item.storage_offset(), item.dtype, item.fake_device
+        form = (item.shape, item.stride(), item.storage_offset()) if shapes else item.dim() > 0
+        return form, item.dtype, item.fake_device
     if isinstance(item, list | tuple):
-        return tuple([_signature(x, by_value) for x in item])
+        return tuple([_signature(x, by_value, shapes) for x in item])
     if not by_value and type(item) in (int, float):
         return type(item)
     return type(item), item

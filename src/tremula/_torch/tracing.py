@@ -7,6 +7,7 @@ as they are first needed, and to retrace cheaply, since every transform is a ret
 
 import contextlib
 import functools
+import gc
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 CPU = torch.device("cpu")
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 UNSUPPORTED = (UnsupportedOperatorException, NotImplementedError)
+_PLAIN = frozenset({int, float, bool, type(None)})
 
 _current: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
 
@@ -84,13 +86,24 @@ def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
     """Apply ``function`` to the tensors in an operator's arguments."""
     if isinstance(values, Tensor):
         return function(values)
+    if isinstance(values, (tuple, list)):
+        items = [x if type(x) in _PLAIN else map_tensors(function, x) for x in values]
+        return items if isinstance(values, list) else tuple(items)
     if isinstance(values, dict):
         return {name: map_tensors(function, item) for name, item in values.items()}
-    if isinstance(values, list):
-        return [map_tensors(function, item) for item in values]
-    if isinstance(values, tuple):
-        return tuple(map_tensors(function, item) for item in values)
     return values
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and little garbage. Searching for it would take a fifth longer."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @functools.cache
@@ -150,6 +163,7 @@ class Tracer(TorchDispatchMode):
         token = _current.set(self)
         try:
             with (
+                collector_paused(),
                 _disable_current_modes(),
                 torch.inference_mode(False),
                 torch.set_grad_enabled(gradients),
@@ -219,8 +233,11 @@ class Tracer(TorchDispatchMode):
 
     def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Add one call to the graph. Only for use below the dispatcher."""
-        args, kwargs = map_tensors(lambda t: t if is_fake(t) else self.constant(t), (args, kwargs))
-        operands = map_tensors(self.node, (args, kwargs))
+        operands = map_tensors(self.node, args), kwargs and map_tensors(self.node, kwargs)
+        if self._lifted:
+            args, kwargs = map_tensors(
+                lambda t: t if is_fake(t) else self.constant(t), (args, kwargs)
+            )
         result = fake_result(self._fake_mode, op, args, kwargs)
         if next(tensors_in(result), None) is not None or op._schema.is_mutable:
             self._track(result, add_call(self.graph, op, *operands))

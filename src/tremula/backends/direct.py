@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import in_place_variant, is_profiling
+from tremula._torch.tracing import collector_paused
 from tremula.backends.module import Kernel, let_views_copy, to_fx, to_kernel
 from tremula.backends.order import free_early, write_early
 from tremula.backends.reuse import reuse_memory
@@ -16,7 +17,10 @@ from tremula.kernels.library import IMPLEMENTATIONS
 from tremula.kernels.rows import results
 from tremula.transforms.routine import Routine
 
+_PASSED = ("value", "stash", "cut", "cotangent")
 
+
+@collector_paused()
 def build(routine: Routine) -> Kernel:
     graph = to_fx(routine)
     free_early(graph)
@@ -31,7 +35,7 @@ def build(routine: Routine) -> Kernel:
             node.target = in_place_variant(node.target) or node.target
     let_views_copy(graph)
     shorten_views(graph)
-    return to_kernel(graph)
+    return to_kernel(graph, any(key.kind in _PASSED for key in routine.arguments))
 
 
 def _bind_pass(node: fx.Node, overwritten: Mapping[fx.Node, fx.Node]) -> None:

@@ -1,5 +1,6 @@
 """A routine as an FX module that takes its arguments in order and writes slots in place."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import is_view
+from tremula.graph import add_copy, is_view
 from tremula.kernels.library import SLOT_UPDATES
 from tremula.transforms.routine import Routine
 
 aten = torch.ops.aten
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-"""Takes a routine's arguments, and returns its results."""
+"""Takes a list of a routine's arguments, which it may empty, and returns its results."""
 
 
 def base_of(node: fx.Node) -> fx.Node:
@@ -33,7 +34,7 @@ def to_fx(routine: Routine) -> fx.Graph:
         if node.target in (aten.detach.default, aten.alias.default):
             copies[node] = copies[node.all_input_nodes[0]]
         else:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node] = add_copy(graph, node, copies.__getitem__)
 
     def add(op: Any, *args: fx.Node) -> fx.Node:
         node = graph.call_function(op, args)
@@ -75,12 +76,17 @@ def let_views_copy(graph: fx.Graph) -> None:
             node.target = aten.reshape.default
 
 
-def to_kernel(graph: fx.Graph) -> Kernel:
-    """Not through a GraphModule, whose source FX would keep for as long as the process lives."""
+def to_kernel(graph: fx.Graph, consumes: bool) -> Kernel:
+    """Not through a GraphModule, whose source FX would keep for as long as the process lives.
+
+    If it ``consumes`` its list of arguments, each can be freed straight after its last use.
+    """
     code = graph.python_code("self")
-    exec(compile(code.src, "<routine>", "exec"), code.globals)
-    forward = code.globals["forward"]
-    return lambda arguments: forward(None, *arguments)
+    names = ", ".join(node.target for node in graph.find_nodes(op="placeholder"))
+    head = f"def forward(given):\n    [{names}] = given" + "; given.clear()" * consumes
+    source = re.sub(r"def forward\(.*", head, code.src, count=1)
+    exec(compile(source, "<routine>", "exec"), code.globals)
+    return code.globals["forward"]
 
 
 def to_module(graph: fx.Graph) -> fx.GraphModule:

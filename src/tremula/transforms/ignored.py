@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import retrace
+from tremula._torch.retracing import retrace_some
 from tremula.graph import Graph, ancestors, call, tensors_in, value
 from tremula.program import Program, note
 
@@ -90,7 +90,8 @@ def _blanked(graph: Graph, loss: fx.Node) -> Graph:
         return result
 
     labels_first = sorted(graph.nodes, key=lambda node: node not in early)
-    return retrace(replace(graph, nodes=tuple(labels_first)), apply)
+    graph = replace(graph, nodes=tuple(labels_first))
+    return retrace_some(graph, {labels, *wide}.__contains__, apply)
 
 
 def zero_ignored_rows(program: Program) -> Program:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import retrace
+from tremula._torch.retracing import retrace_some
 from tremula.graph import Graph, call, descendants, tensors_in, value
 from tremula.kernels.rows import arguments
 from tremula.program import Program
@@ -224,7 +224,7 @@ def _narrowed(graph: Graph) -> Graph:
             return a["self"].expand(window.narrowed(_shape(node)))
         return call(node, tuple(a.values())[: len(args)], {name: a[name] for name in kwargs})
 
-    return retrace(graph, apply)
+    return retrace_some(graph, {*windows, *selections}.__contains__, apply)
 
 
 def skip_unread_rows(program: Program) -> Program:

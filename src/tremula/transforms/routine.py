@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tremula._torch.functional import functionalize
-from tremula._torch.tracing import Tracer
+from tremula._torch.tracing import Tracer, collector_paused
 from tremula.cache import Cache, folder_for
 from tremula.graph import Graph, Key, Spec, value
 from tremula.kernels.choice import Chooser
@@ -63,6 +63,7 @@ class Routine:
     def for_inductor(self) -> "Routine":
         return self._with_rows(Stage.COMPILED)
 
+    @collector_paused()
     def _with_rows(self, stage: Stage) -> "Routine":
         chooser = replace(self.chooser, chosen=self.chooser.chosen.copy())
         return replace(self, graph=chooser.rewrite(self.graph, stage), chooser=chooser)
