@@ -88,19 +88,26 @@ _BY_HAND = ("eager, one batch", "torch.compile, one batch", "JAX, one batch")
 _MLP = partial(models.mlp, 32, 64, 10)
 
 
+_EXPORTED = {
+    "resnet": ("ResNet-18", "resnet18"),
+    "resnet50": ("ResNet-50", "resnet50"),
+    "mobilenet": ("MobileNetV2", "mobilenet_v2"),
+}
+
+
 def _onnx(family: str, batch: int) -> Workload:
-    name, sample = ("ResNet-18", (3, 224, 224)) if family == "resnet" else ("MiniLM", (128,))
+    title, name = _EXPORTED.get(family, ("MiniLM", None))
     workload = Workload(
-        f"ONNX inference, {name}, batch {batch}",
-        partial(models.resnet18, group_norm=False, classes=1000),
-        sample,
+        f"ONNX inference, {title}, batch {batch}",
+        partial(real_models.from_torchvision, name),
+        (3, 224, 224),
         batch,
-        ("Tremula, PopART", "ONNX Runtime"),
+        ("Tremula, ONNX", "Tremula, PopART", "ONNX Runtime"),
         family=family,
         optimizer=None,
         repeats=8 if batch == 1 else 1,
     )
-    return workload if family == "resnet" else replace(workload, build=None, draw=tokens)
+    return workload if name else replace(workload, build=None, sample=(128,), draw=tokens)
 
 
 SMALL = {
@@ -152,7 +159,7 @@ SMALL = {
     ),
     **{
         f"onnx-{family}-{batch}": _onnx(family, batch)
-        for family in ("resnet", "minilm")
+        for family in (*_EXPORTED, "minilm")
         for batch in (1, 16)
     },
     "call": Workload(

@@ -28,6 +28,7 @@ RECIPES = {
     "Tremula, compiled": Recipe("with_poptorch", {}),
     "Tremula, 16.16": Recipe("with_poptorch", {"half": True}, slack=0.2),
     "Tremula, PopART": Recipe("with_popart", {}),
+    "Tremula, ONNX": Recipe("with_onnx_backend", {}, compiles=False),
     "eager": Recipe("with_torch", {}, compiles=False),
     "eager, channels first": Recipe("with_torch", {"channels_last": False}, compiles=False),
     "eager, one batch": Recipe("with_torch", {}, one_batch=True, compiles=False),

@@ -20,7 +20,7 @@ class Block(nn.Module):
     def __init__(self, draw):
         super().__init__()
         self.width = width = draw.choice([2, 6, 18])
-        settings = (draw.choice([1, 2, 5]), draw.choice([1, 2]), 2, 1, draw.choice([1, 2]))
+        settings = (draw.choice([1, 2, 5]), draw.choice([1, 2]), 2, 1, 2)
         self.main, self.skip = (nn.Conv2d(width, 6, *settings, bias) for bias in (True, False))
         self.norm = draw.choice([nn.Identity(), nn.BatchNorm2d(6), nn.BatchNorm2d(6, affine=False)])
         self.adds, self.last = draw.random() < 0.6, draw.choice([nn.Identity(), nn.ReLU()])

@@ -38,7 +38,7 @@ _FEWEST_IN_A_GROUP = 16
 
 
 @dataclass(frozen=True)
-class _Geometry:
+class Geometry:
     """Of a plain convolution. Shapes have channels second, as in PyTorch."""
 
     input: Sequence[int]
@@ -47,6 +47,14 @@ class _Geometry:
     padding: Sequence[int]
     dilation: Sequence[int]
     groups: int
+
+    @classmethod
+    def of(cls, a: dict[str, Any], input: Sequence[int]) -> "Geometry":
+        """From a call's arguments, in which one number may serve both axes."""
+        stride, padding, dilation = (
+            list(a[name]) * (3 - len(a[name])) for name in ("stride", "padding", "dilation")
+        )
+        return cls(input, value(a["weight"]).shape, stride, padding, dilation, a["groups"])
 
     @property
     def output(self) -> list[int]:
@@ -62,50 +70,56 @@ class _Geometry:
     def multiplications(self) -> int:
         return math.prod(self.output) * math.prod(self.weight[1:])
 
-    def for_kernel(self, weight_steps: Sequence[int] = (0,) * 4, join_taps: bool = False) -> Any:
+    @property
+    def patches(self) -> int:
+        """Of 4x4 pixels, for Winograd's method."""
+        sizes = zip(self.output[2:], self.dilation, strict=True)
+        return self.input[0] * math.prod(gap * math.ceil(size / (4 * gap)) for size, gap in sizes)
+
+    def for_kernel(self, steps: Sequence[int] = (0,) * 4, join_taps: bool = False) -> Any:
         """As ``struct Convolution``. Joined, a row of taps is one tap with more channels."""
         (filters, channels, *taps), output = self.weight, self.output
         if join_taps:
             channels, taps = channels * taps[1], [taps[0], 1]
         numbers = [self.input[0], self.groups, channels, filters // self.groups, self.input[1]]
-        numbers += (weight_steps[1], weight_steps[0])
+        numbers += (steps[1], steps[0])
         for axis in zip(
-            self.input[2:], output[2:], taps, *self.settings[:3], weight_steps[2:], strict=True
+            self.input[2:], output[2:], taps, *self.settings[:3], steps[2:], strict=True
         ):
             numbers += axis
         return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:
+def empty_image(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
 
 
-def _with_joined_taps(x: Tensor, g: _Geometry) -> tuple[Tensor, _Geometry, bool]:
+def with_joined_taps(x: Tensor, g: Geometry) -> tuple[Tensor, Geometry, bool]:
     """With few channels, a tap's sum is too short. But a row of taps is adjacent in memory."""
     if g.groups > 1 or g.dilation[1] > 1 or g.weight[1] >= _FEW_CHANNELS:
-        return _channels_last(x), g, False
+        return channels_last(x), g, False
     if pad := g.padding[1]:
         x = F.pad(x.permute(0, 2, 3, 1), (0, 0, pad, pad)).permute(0, 3, 1, 2)
-    return _channels_last(x), replace(g, input=x.shape, padding=(g.padding[0], 0)), True
+    return channels_last(x), replace(g, input=x.shape, padding=(g.padding[0], 0)), True
 
 
 @kernel_operator(f"(Tensor x, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor")
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    g, weight = _Geometry(x.shape, weight.shape, *settings[:-1]), _channels_last(weight)
-    y, bias = _empty(x, g.output), None if bias is None else bias.contiguous()
+    g, weight = Geometry(x.shape, weight.shape, *settings[:-1]), channels_last(weight)
+    y, bias = empty_image(x, g.output), None if bias is None else bias.contiguous()
     if settings[-1]:
-        _WINOGRAD.forward(g.for_kernel(_steps(weight)), _channels_last(x), weight, 0, bias, y)
+        _WINOGRAD.forward(g.for_kernel(weight_steps(weight)), channels_last(x), weight, 0, bias, y)
     else:
-        x, g, joined = _with_joined_taps(x, g)
-        _WINDOWS.forward(g.for_kernel(_steps(weight), joined), x, weight, bias, y)
+        x, g, joined = with_joined_taps(x, g)
+        _WINDOWS.forward(g.for_kernel(weight_steps(weight), joined), x, weight, bias, y)
     return y
 
 
-def _steps(weight: Tensor) -> tuple[int, ...]:
+def weight_steps(weight: Tensor) -> tuple[int, ...]:
     """Its strides with channels last, which PyTorch leaves open for an axis of one."""
     _, channels, height, width = weight.shape
     return height * width * channels, 1, width * channels, channels
@@ -116,30 +130,32 @@ def convolution_input_gradient(
     dy: Tensor, weight: Tensor, bias: Tensor | None, shape: list[int], *settings: Any
 ) -> Tensor:
     """Also a transposed convolution, which is why there is a bias."""
-    g, weight = _Geometry(shape, weight.shape, *settings[:-1]), _channels_last(weight)
-    dx, bias = _empty(dy, shape), None if bias is None else bias.contiguous()
+    g, weight = Geometry(shape, weight.shape, *settings[:-1]), channels_last(weight)
+    dx, bias = empty_image(dy, shape), None if bias is None else bias.contiguous()
     if settings[-1]:
         padding = [2 * gap - pad for gap, pad in zip(g.dilation, g.padding, strict=True)]
         turned = (shape[1], len(weight) // g.groups, 3, 3)
-        filter_step, channel_step, down, across = _steps(weight)
+        filter_step, channel_step, down, across = weight_steps(weight)
         back = replace(g, input=dy.shape, weight=turned, padding=padding)
         geometry = back.for_kernel((channel_step, filter_step, -down, -across))
-        _WINOGRAD.forward(geometry, _channels_last(dy), weight, 2 * (down + across), bias, dx)
+        _WINOGRAD.forward(geometry, channels_last(dy), weight, 2 * (down + across), bias, dx)
     else:
-        _WINDOWS.input_gradient(g.for_kernel(_steps(weight)), _channels_last(dy), weight, bias, dx)
+        _WINDOWS.input_gradient(
+            g.for_kernel(weight_steps(weight)), channels_last(dy), weight, bias, dx
+        )
     return dx
 
 
 @kernel_operator(f"(Tensor x, Tensor dy, int[] shape, {_SETTINGS}) -> Tensor")
 def convolution_weight_gradient(x: Tensor, dy: Tensor, shape: list[int], *settings: Any) -> Tensor:
-    g, dw = _Geometry(x.shape, shape, *settings[:-1]), _empty(x, shape)
+    g, dw = Geometry(x.shape, shape, *settings[:-1]), empty_image(x, shape)
     if settings[-1] and dy.numel():
-        _WINOGRAD.weight_gradient(g.for_kernel(), _channels_last(x), _channels_last(dy), dw)
+        _WINOGRAD.weight_gradient(g.for_kernel(), channels_last(x), channels_last(dy), dw)
     elif not dy.numel():
         dw.zero_()
     else:
-        x, g, joined = _with_joined_taps(x, g)
-        geometry, dy = g.for_kernel(join_taps=joined), _channels_last(dy)
+        x, g, joined = with_joined_taps(x, g)
+        geometry, dy = g.for_kernel(join_taps=joined), channels_last(dy)
         if joined and _SHORTEST_ROW <= dy.shape[3] <= _LONGEST_ROW:
             turned = dw.new_empty(*shape[2:], shape[1], shape[0])
             _WINDOWS.narrow_weight_gradient(geometry, x, dy, turned)
@@ -160,7 +176,7 @@ class _Method:
     """Of the time that PyTorch's operator takes."""
 
     @classmethod
-    def of_kernels(cls, g: _Geometry, winograd: bool, share: float) -> "_Method":
+    def of_kernels(cls, g: Geometry, winograd: bool, share: float) -> "_Method":
         settings = (*g.settings, winograd)
         return cls(
             lambda *operands: convolution(*operands, *settings),
@@ -170,24 +186,22 @@ class _Method:
         )
 
 
-def _by_windows(g: _Geometry) -> _Method | None:
+def _by_windows(g: Geometry) -> _Method | None:
     narrow = g.groups > 1 and min(g.weight[0] // g.groups, g.weight[1]) < _FEWEST_IN_A_GROUP
     return None if narrow else _Method.of_kernels(g, False, 0.85)
 
 
-def _by_winograd(g: _Geometry) -> _Method | None:
+def _by_winograd(g: Geometry) -> _Method | None:
     if (*g.weight[2:], *g.stride) != (3, 3, 1, 1) or not _by_windows(g):
         return None
-    sizes = zip(g.output[2:], g.dilation, strict=True)
-    patches = g.input[0] * math.prod(gap * math.ceil(size / (4 * gap)) for size, gap in sizes)
-    filters, channels = g.weight[0] // g.groups, g.weight[1]
+    patches, filters, channels = g.patches, g.weight[0] // g.groups, g.weight[1]
     # Transforming a number costs as much as some twenty multiplications.
     transforms = 20 * (patches * (channels + filters) + channels * filters)
     work = 36 * g.groups * (patches * channels * filters + transforms)
     return _Method.of_kernels(g, True, work / g.multiplications)
 
 
-def _by_products(g: _Geometry) -> _Method | None:
+def _by_products(g: Geometry) -> _Method | None:
     if (*g.weight[2:], *g.stride, *g.padding, g.groups) != (1, 1, 1, 1, 0, 0, 1):
         return None
 
@@ -205,19 +219,15 @@ def _by_products(g: _Geometry) -> _Method | None:
     )
 
 
-def _match(choose: Callable[[_Geometry], _Method | None], site: Site, node: fx.Node) -> Any:
+def _match(choose: Callable[[Geometry], _Method | None], site: Site, node: fx.Node) -> Any:
     a, backward = arguments(node), node.target is aten.convolution_backward.default
     x, weight, transposed = a["input"], a["weight"], a["transposed"]
     dy = a["grad_output"] if backward else node
     tensors = [value(each) for each in (x, weight, dy)]
     if tensors[0].dim() != 4 or not are_float32(x, weight) or not all(map(Tensor.numel, tensors)):
         return None
-    stride, padding, dilation = (
-        list(a[name]) * (3 - len(a[name])) for name in ("stride", "padding", "dilation")
-    )
     # A transposed convolution is the input's gradient of a plain one.
-    plain_input = value(dy if transposed else x).shape
-    g = _Geometry(plain_input, value(weight).shape, stride, padding, dilation, a["groups"])
+    g = Geometry.of(a, value(dy if transposed else x).shape)
     if g.output != list(value(x if transposed else dy).shape) or (method := choose(g)) is None:
         return None
     forward, back = method.forward, method.input_gradient
@@ -229,7 +239,7 @@ def _match(choose: Callable[[_Geometry], _Method | None], site: Site, node: fx.N
     wanted = results(node)
 
     def gradients(dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
-        dy = _channels_last(dy)
+        dy = channels_last(dy)
         functions = (
             lambda: back(dy, weight, None),
             lambda: method.weight_gradient(*((dy, x) if transposed else (x, dy))),

@@ -83,12 +83,12 @@ class Lookahead {
  public:
   Lookahead() = default;
 
-  Lookahead(Matrix m, long rows, long columns, long steps) : next_(m.data) {
+  Lookahead(Matrix m, long rows, long columns, long steps, long most_lines = 32) : next_(m.data) {
     const bool by_rows = m.column_step == 1;
     if ((!by_rows && m.row_step != 1) || rows <= 0 || columns <= 0) return;
     gap_ = by_rows ? m.row_step : m.column_step, runs_ = by_rows ? rows : columns;
     lines_ = divide_up(by_rows ? columns : rows, 16);
-    quota_ = least(divide_up(runs_ * lines_, most(steps, 1)), 32);
+    quota_ = least(divide_up(runs_ * lines_, most(steps, 1)), most_lines);
   }
 
   void step() {

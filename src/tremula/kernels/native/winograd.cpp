@@ -6,29 +6,7 @@ namespace {
 
 constexpr long kFilterFloats = 1 << 20;  // Of the transformed weights that a thread holds.
 constexpr long kWide = 64;               // Filters in one round of products.
-thread_local Scratch first_scratch, second_scratch, third_scratch, small_scratch;
-
-// Into packed panels.
-void transform_weights(const Convolution& c, const float* weights, long filters, const Planes& u) {
-  constexpr long kAtOnce = 32;
-  float* taps = small_scratch.floats(9 * kAtOnce * kColumns);
-  const long step = u.step;
-  for (long filter = 0; filter < filters; filter += kColumns) {
-    for (long channel = 0; channel < c.channels; channel += kAtOnce) {
-      const long depth = least(c.channels - channel, kAtOnce);
-      for (long tap = 0; tap < 9; ++tap) {
-        const float* w = weights + tap / 3 * c.down.weight_step + tap % 3 * c.across.weight_step;
-        pack(Matrix{w, c.channel_step, c.filter_step}.from(channel, filter), depth,
-             least(filters - filter, kColumns), taps + tap * kAtOnce * kColumns);
-      }
-      for (long at = 0; at < depth * kColumns; at += kLanes) {
-        float* to = u.data + filter * c.channels + channel * kColumns + at;
-        transform<FromTaps>([=](int tap) { return load(taps + tap * kAtOnce * kColumns + at); },
-                            [=](int point, Vec x) { store(to + point * step, x); });
-      }
-    }
-  }
-}
+thread_local Scratch first_scratch, second_scratch, third_scratch;
 
 void write_patch(float* const* pixels, long filters, const float* m, long step, const float* bias) {
   for (long at = 0; at < filters; at += kLanes) {

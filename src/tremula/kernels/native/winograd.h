@@ -131,6 +131,7 @@ struct Planes {
   float* data;
   long step;
 
+  Planes(float* data, long step) : data(data), step(step) {}
   Planes(Scratch& scratch, long size) : step(round_up(size, 32) + 16) {
     data = scratch.floats(kPoints * step);
   }
@@ -156,6 +157,30 @@ INLINE void scatter(const float* const* pixels, long channels, long ahead, const
       transform<Line>([=](int i) { return load(pixels[i] + channel); }, write);
     } else {
       transform<Line>([=](int i) { return load(pixels[i] + channel, channels - channel); }, write);
+    }
+  }
+}
+
+// Into packed panels.
+inline void transform_weights(const Convolution& c, const float* weights, long filters,
+                              const Planes& u) {
+  static thread_local Scratch scratch;
+  constexpr long kAtOnce = 32;
+  float* taps = scratch.floats(9 * kAtOnce * kColumns);
+  const long step = u.step;
+  for (long filter = 0; filter < filters; filter += kColumns) {
+    for (long channel = 0; channel < c.channels; channel += kAtOnce) {
+      const long depth = least(c.channels - channel, kAtOnce);
+      for (long tap = 0; tap < 9; ++tap) {
+        const float* w = weights + tap / 3 * c.down.weight_step + tap % 3 * c.across.weight_step;
+        pack(Matrix{w, c.channel_step, c.filter_step}.from(channel, filter), depth,
+             least(filters - filter, kColumns), taps + tap * kAtOnce * kColumns);
+      }
+      for (long at = 0; at < depth * kColumns; at += kLanes) {
+        float* to = u.data + filter * c.channels + channel * kColumns + at;
+        transform<FromTaps>([=](int tap) { return load(taps + tap * kAtOnce * kColumns + at); },
+                            [=](int point, Vec x) { store(to + point * step, x); });
+      }
     }
   }
 }
