@@ -18,7 +18,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # The Plan imports PyTorch.
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
+_VERDICT = "verdict.json"
 _OURS = re.compile(r"(?P<key>[0-9a-f]{40})(?P<draft>\.draft-\w+)?")
 _DEFAULT_LIMIT_MB = 1024
 
@@ -105,7 +106,7 @@ class Cache:
         if entry := self.get(key):
             return entry
         limit = size_limit()
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.create()
         with self._lock(key):
             if entry := self.get(key):
                 return entry
@@ -120,6 +121,25 @@ class Cache:
                 shutil.rmtree(draft, ignore_errors=True)
             self.trim(limit)  # Spares this entry, whose lock is held.
             return entry
+
+    def create(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def remember(self, key: str, verdict: Any) -> None:
+        """Keep a JSON value, unless another process was first. Losing it costs only time."""
+
+        def write(folder: Path) -> None:
+            (folder / _VERDICT).write_text(json.dumps(verdict))
+
+        with contextlib.suppress(OSError, PlanError):
+            self.get_or_build(key, write)
+
+    def recall(self, key: str) -> Any:
+        """What was remembered, or None."""
+        with contextlib.suppress(OSError):  # Another process has just removed it.
+            if entry := self.get(key):
+                return json.loads((entry / _VERDICT).read_text())
+        return None
 
     def usage(self) -> Usage:
         entries = self._entries()

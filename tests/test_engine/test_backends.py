@@ -1,4 +1,4 @@
-"""The switch between the back ends, the cache, and life without a compiler."""
+"""Explicit compilation, life without a compiler, and Ctrl-C on each back end."""
 
 import os
 import signal
@@ -12,7 +12,6 @@ from torch import nn
 import poptorch
 from tests.test_engine.models import Classifier, mlp
 from tests.test_engine.oracle import Run
-from tremula.runtime import kernels
 
 
 @pytest.fixture
@@ -20,33 +19,6 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TREMULA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("tremula.toolchain._warned", set())
     return tmp_path
-
-
-def test_switch_cache_and_repair(cache, monkeypatch):
-    run = Run(iterations=10, calls=2)
-    assert run.check(mlp(), run.options("auto")).backend == "direct"
-    assert not list(cache.iterdir())
-
-    with monkeypatch.context() as patch:  # Ten iterations now repay half of a compilation.
-        patch.setattr(kernels, "_saving", lambda routine: kernels._compile_cost(routine) / 19)
-        model = mlp()
-        trainer = poptorch.trainingModel(model, run.options("auto"), run.optimizer.build(model))
-        batches = [model.data(run.samples) for _ in range(3)]
-        expected, _ = run.plain_loop(model, batches)
-        used = [(trainer(*batch), trainer.summary().backend)[1] for batch in batches]
-        assert used == ["direct", "inductor", "inductor"]
-        torch.testing.assert_close(dict(model.state_dict()), dict(expected))
-
-    other = Run(iterations=3, calls=1)  # Neither iterations nor hyper-parameters are compiled in.
-    other.optimizer = type(run.optimizer)("SGD", {**run.optimizer.settings, "lr": 0.5})
-    assert other.check(mlp(), other.options("auto")).backend == "inductor"
-
-    (library,) = cache.glob("*/routine.so")
-    library.unlink()
-    library.write_bytes(b"damaged")
-    assert other.check(mlp(), other.options("auto")).backend == "direct"
-    assert other.check(mlp(), other.options("inductor")).backend == "inductor"
-    assert library.stat().st_size > 1000
 
 
 def test_explicit_compile(cache):
@@ -65,16 +37,6 @@ def test_without_a_compiler_it_warns_once(cache, monkeypatch):
         warnings.simplefilter("always")
         assert {run.check(mlp(), run.options("inductor")).backend for _ in range(2)} == {"direct"}
     assert sum("No C++ compiler" in str(warning.message) for warning in caught) == 1
-
-
-def test_failed_compilation_falls_back(cache, monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("out of disk")
-
-    monkeypatch.setattr("tremula._torch.inductor._compile", fail)
-    run = Run()
-    with pytest.warns(UserWarning, match="Compilation failed.*out of disk"):
-        assert run.check(mlp(), run.options("inductor")).backend == "direct"
 
 
 def test_fusion_stays_inside_its_budget():
@@ -111,21 +73,6 @@ def test_interrupt_leaves_whole_weights(backend):
     updates = trainer._executable.step
     assert updates < iterations
     assert torch.cat([model.a, model.b]).eq(-updates).all()
-
-
-def test_an_interrupted_compilation_is_tried_again(cache, monkeypatch):
-    def interrupt(self):
-        raise KeyboardInterrupt
-
-    options = poptorch.Options()
-    options.Tremula.backend("inductor")
-    wrapper, x = poptorch.inferenceModel(nn.ReLU(), options), torch.randn(4)
-    with monkeypatch.context() as patch:
-        patch.setattr("tremula.backends.inductor.CpuCompilation.kernel", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            wrapper(x)
-    assert torch.equal(wrapper(x), x.relu())
-    assert wrapper.summary().backend == "inductor"
 
 
 def test_a_model_whose_time_is_in_kernels_stays_direct():

@@ -218,6 +218,6 @@ def test_an_index_computed_from_positions_alone_needs_no_copy_of_the_state():
 
     trainer = poptorch.trainingModel(Wrapped(lambda weight, x: function(weight, x, 50)))
     trainer(torch.ones(4))
-    assert not trainer._executable._machine._late_checks
+    assert not trainer._executable._runner._late_checks
     with pytest.raises(poptorch.Error, match="Index 4 is out of range"):
         poptorch.trainingModel(Wrapped(lambda weight, x: function(weight, x, 60)))(torch.ones(4))

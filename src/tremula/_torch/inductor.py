@@ -4,6 +4,7 @@ import ast
 import contextlib
 import gc
 import logging
+import os
 import re
 import sys
 import warnings
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -30,6 +32,10 @@ SETTINGS = {
     "alignment_asserts": False,
     "comprehensive_padding": False,  # Routines agree on strides beforehand.
     "layout_optimization": False,  # Lowering has chosen the layouts.
+}
+GPU_SETTINGS = {
+    "deterministic": True,  # Or each process would time its kernels, and round in its own way.
+    "triton.autotune_at_compile_time": False,  # It would take the memory that training needs.
 }
 CPU_SETTINGS = {
     "cpp.min_chunk_size": 8192,  # Elements that a thread needs, to be worth waking.
@@ -52,14 +58,43 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+def work_in(folder: Path) -> None:
+    """Keep this process's code out of Inductor's own cache, which trusts whatever it finds.
 
+    Only the tests of the compiler, and precompiled headers, stay there.
+    """
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    with contextlib.suppress(Exception):  # Compiling meets the same error, and reports it.
+        pick_vec_isa()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+
+
+def despite_a_damaged_header(build: Callable[[], None]) -> None:
+    from torch._inductor import config, utils
+
+    try:
+        build()
+    except Exception as error:
+        if not re.search(r"precompiled header|PCH|\.[gp]ch", str(error)):
+            raise
+        utils.clear_caches()
+        with config.patch(cpp_cache_precompile_headers=False):
+            build()
+
+
+def describe(error: Exception) -> str:
+    """In one line. Inductor wraps errors, and a compiler's message is far down."""
+    error = getattr(error, "inner_exception", error)
+    lines = str(error).strip().splitlines() or [""]
+    line = next((line for line in lines if "error: " in line), lines[0])
+    return f"{type(error).__name__}: {line[-300:]}"
+
+
+@contextlib.contextmanager
+def _compiling(module: fx.GraphModule, examples: Sequence[Tensor]) -> Iterator[None]:
     # Building for a CPU would otherwise warn that there is no CUDA runtime.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    # Inductor prefers a node's own example, and ours belong to another fake mode.
-    for node in module.graph.nodes:
-        node.meta = {}
     for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
         node.meta["val"] = example
     with (
@@ -71,7 +106,7 @@ def _compile(module: fx.GraphModule, examples: Sequence[Tensor], **options: Any)
         versions.compiling(),
     ):
         warnings.simplefilter("ignore")  # About the graph, which the user did not write.
-        return compile_fx(module, list(examples), **options)
+        yield
 
 
 def fake_examples(make: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
@@ -82,16 +117,45 @@ def fake_examples(make: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         return make()
 
 
-def compile_callable(module: fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """For a GPU. Inductor keeps the result in its own cache."""
-    return _compile(module, examples, config_patches=SETTINGS)
+def save_artifact(module: fx.GraphModule, examples: Sequence[Tensor], path: Path) -> None:
+    """For a GPU: the kernels, and the Python that launches them, in one file."""
+    from torch._guards import TracingContext, detect_fake_mode, tracing
+    from torch._inductor import standalone_compile
+
+    options = {"config_patches": SETTINGS | GPU_SETTINGS}
+    with _compiling(module, examples), tracing(TracingContext(detect_fake_mode(examples))):
+        artifact = standalone_compile(
+            module, [*examples], dynamic_shapes="from_tracing_context", options=options
+        )
+    artifact.save(path=str(path), format="binary")
+
+
+def load_artifact(path: Path) -> Callable[..., Any]:
+    from torch._inductor import CompiledArtifact
+
+    return CompiledArtifact.load(path=str(path), format="binary")
+
+
+@contextlib.contextmanager
+def _lists_of_sizes() -> Iterator[None]:
+    """The C++ wrapper boxes a ``SymInt[]`` in a way that kernels refuse. Pass it through Python."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    name = "_compatible_with_cpp_boxed_dispatch"
+    original = getattr(CppWrapperCpu, name)
+
+    def may_box(op: Any) -> bool:
+        return "SymInt[" not in str(op._schema) and original(op)
+
+    with mock.patch.object(CppWrapperCpu, name, staticmethod(may_box)):
+        yield
 
 
 def _compile_for_cpu(
     module: fx.GraphModule, examples: Sequence[Tensor], settings: dict[str, Any]
 ) -> Any:
     from torch._functorch import config as autograd_config
-    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     graphs = []
 
@@ -102,8 +166,8 @@ def _compile_for_cpu(
         return graphs[-1]
 
     settings = SETTINGS | CPU_SETTINGS | settings
-    with autograd_config.patch(enable_autograd_cache=False):
-        _compile(module, examples, inner_compile=inner_compile, config_patches=settings)
+    with _compiling(module, examples), autograd_config.patch(enable_autograd_cache=False):
+        compile_fx(module, [*examples], inner_compile=inner_compile, config_patches=settings)
     (graph,) = graphs
     return graph
 
@@ -112,9 +176,9 @@ def compile_library(
     module: fx.GraphModule, examples: Sequence[Tensor]
 ) -> tuple[Path, list[Tensor]]:
     """For a CPU: a shared library, and the constants to pass after the module's arguments."""
-    graph = _compile_for_cpu(
-        module, examples, {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
-    )
+    settings = {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
+    with _lists_of_sizes() if versions.RELEASE >= (2, 14) else contextlib.nullcontext():
+        graph = _compile_for_cpu(module, examples, settings)
     wrapper = sys.modules[graph.current_callable.__module__]
     library = Path(wrapper.inductor_entry.__self__.__file__)
     return library, list((graph.constants or {}).values())
@@ -129,6 +193,12 @@ class Generated:
     constants: dict[str, Tensor]
     _wrapper: ast.FunctionDef
 
+    @property
+    def operators(self) -> set[str]:
+        """What the wrapper calls besides its kernels and its helpers: operators and methods."""
+        calls = (node.func for node in ast.walk(self._wrapper) if isinstance(node, ast.Call))
+        return {ast.unparse(f) for f in calls if isinstance(f, ast.Attribute)} - {"args.clear"}
+
     def run(self, names: dict[str, Any], arguments: list[Any]) -> None:
         """Run the Python function that calls the kernels, with ``names`` as all its globals."""
         scope = dict(names)
@@ -140,25 +210,19 @@ class _Generated(BaseException):
     """Carries the code out of Inductor, past its handlers for errors."""
 
 
-@contextlib.contextmanager
-def _stopping_at_code() -> Iterator[None]:
-    from torch._inductor.graph import GraphLowering
-
-    def stop(lowering: Any) -> None:
-        raise _Generated(lowering.codegen()[0].value, lowering.constants)
-
-    original, GraphLowering.compile_to_module = GraphLowering.compile_to_module, stop  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        GraphLowering.compile_to_module = original  # type: ignore[method-assign]
+def _stop_at_code(lowering: Any) -> None:
+    raise _Generated(lowering.codegen()[0].value, lowering.constants)
 
 
 def generate(module: fx.GraphModule, examples: Sequence[Tensor]) -> Generated:
     """For one thread."""
+    from torch._inductor.graph import GraphLowering
+
     try:
-        with _stopping_at_code():
-            _compile_for_cpu(module, examples, {"cpp_wrapper": False, "cpp.threads": 1})
+        with mock.patch.object(GraphLowering, "compile_to_module", _stop_at_code):
+            graph = _compile_for_cpu(module, examples, {"cpp_wrapper": False, "cpp.threads": 1})
+        if hasattr(graph, "current_callable"):
+            raise AttributeError("GraphLowering.compile_to_module is no longer called")
         code, constants = "def call(args): pass", {}  # Inductor found nothing to do.
     except _Generated as generated:
         code, constants = generated.args

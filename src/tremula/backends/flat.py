@@ -106,6 +106,8 @@ class _Recorder:
 
 def translate(generated: Generated, arguments: Sequence[Spec]) -> tuple[str, int]:
     """The C++ source, and the bytes of arena to pass after the arguments and constants."""
+    if not generated.operators <= {"extern_kernels.mm", "extern_kernels.bmm"}:
+        raise NotFlat
     specs = [*arguments, *map(Spec.of, generated.constants.values())]
     views = [_View(i, 0, s.shape, s.empty("meta").stride(), s.dtype) for i, s in enumerate(specs)]
     recorder = _Recorder(arena=len(views))
@@ -118,10 +120,7 @@ def translate(generated: Generated, arguments: Sequence[Spec]) -> tuple[str, int
         "extern_kernels": SimpleNamespace(mm=recorder.product, bmm=recorder.product),
         "torch": SimpleNamespace(**dtypes),
     }
-    try:
-        generated.run(names, views[: len(arguments)])
-    except (AttributeError, NameError, TypeError) as error:
-        raise NotFlat(str(error)) from error
+    generated.run(names, views[: len(arguments)])
     sources = [source for _, source in generated.kernels.values()]
     body = "\n".join(["using namespace tremula;", *recorder.lines])
     entry = f'extern "C" void tremula_routine(char* const* arguments) {{\n{body}\n}}'

@@ -1,9 +1,10 @@
 """Calls to Python from inside a running step."""
 
+import contextlib
 import contextvars
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ class _Registered:
 
 _registered: "weakref.WeakValueDictionary[int, _Registered]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_standing_in = contextvars.ContextVar("standing_in", default=False)
 
 
 def host_call(
@@ -62,6 +64,25 @@ def rehearse(function: Callable[..., Result], inputs: Sequence[Tensor]) -> Resul
         return contextvars.Context().run(function, *zeros)
 
 
+@contextlib.contextmanager
+def without_the_host() -> Iterator[None]:
+    """For a run that will be undone: the user's functions, which have effects, are not called."""
+    token = _standing_in.set(True)
+    try:
+        yield
+    finally:
+        _standing_in.reset(token)
+
+
+def _stand_in(inputs: list[Tensor], like: Tensor) -> Tensor:
+    """Floats that follow from the inputs, so that a fault in those shows."""
+    if not like.is_floating_point():
+        return torch.zeros_like(like)
+    size = sum(float(x.float().abs().mean()) for x in inputs if x.numel())
+    pattern = torch.linspace(0.25, 0.75, like.numel()).view(like.shape)
+    return torch.empty_like(like).copy_(pattern * (size + 1) / (size + 2))
+
+
 def _skippable(function: HostFunction, results: Sequence[Spec]) -> HostFunction:
     def run(taken: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return function(*inputs) if taken else [spec.empty().zero_() for spec in results]
@@ -70,6 +91,8 @@ def _skippable(function: HostFunction, results: Sequence[Spec]) -> HostFunction:
 
 
 def _run(inputs: list[Tensor], handle: Tensor, results: list[Tensor]) -> list[Tensor]:
+    if _standing_in.get():
+        return [_stand_in(inputs, like) for like in results]
     entry = _registered[int(handle)]
     arguments = (x.to("cpu", t, copy=True) for x, t in zip(inputs, entry.dtypes, strict=True))
     with torch.no_grad():

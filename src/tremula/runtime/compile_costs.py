@@ -1,0 +1,64 @@
+"""What compiling a step would save and cost, in seconds.
+
+This counts work and never reads a clock, so that it says the same in every run.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from tremula.graph import new_bytes
+from tremula.transforms.routine import Routine
+
+_DISPATCH = {"cpu": 3e-6, "cuda": 8e-6}
+_BYTES_PER_SECOND = {"cpu": 4e9, "cuda": 400e9}
+"""Of results, whose operands must be read too."""
+_START = 6.0
+_COMPILE_ROUTINE = 3.0
+_COMPILE_POINTWISE = 0.01
+_COMPILE_OTHER = 0.12
+_ON_A_SPARE_CORE = 0.1
+"""The share of a compilation's time that training then loses."""
+_SHARED_BYTES = 2**17
+"""PyTorch gives a smaller result to one thread."""
+
+
+class Costs(NamedTuple):
+    saving: float
+    """Of one call: dispatch, and element-wise passes over memory."""
+    remainder: float
+    """The least that a compiled call still takes: the other operators' passes."""
+    wait: float
+    """For the compiler."""
+    price: float
+    """What training loses while the compiler runs beside it."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    cast = node.target is torch.ops.aten._to_copy.default
+    return cast or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def estimate(runs: Mapping[Routine, int]) -> Costs:
+    """``runs`` says how often one call runs each routine."""
+    saving, remainder, wait, threads = 0.0, 0.0, _START, 1
+    for routine, count in runs.items():
+        kind = routine.device.type
+        for node in routine.for_direct.graph.nodes:
+            size = new_bytes(node)
+            passes = count * size / _BYTES_PER_SECOND[kind]
+            saving += count * _DISPATCH[kind] + (passes if _is_pointwise(node) else 0)
+            remainder += 0 if _is_pointwise(node) else passes
+            if kind == "cpu" and size > _SHARED_BYTES:
+                threads = torch.get_num_threads()
+        nodes = filter(new_bytes, routine.graph.nodes)
+        wait += _COMPILE_ROUTINE
+        wait += sum(_COMPILE_POINTWISE if _is_pointwise(n) else _COMPILE_OTHER for n in nodes)
+    return Costs(saving, remainder, wait, wait * (_ON_A_SPARE_CORE if threads < cores() else 1))
