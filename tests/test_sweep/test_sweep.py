@@ -1,0 +1,61 @@
+"""A seeded slice of the sweep. ``TREMULA_SWEEP_SEED`` chooses another."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import poptorch
+from tests.test_sweep.sweep import OPERATORS, sweep
+
+SEED = int(os.environ.get("TREMULA_SWEEP_SEED", "0"))
+DRAWN = random.Random(SEED).sample(sorted(OPERATORS), 24)
+# Each of these looks at its whole micro-batch, which fusion must not join to the next.
+WHOLE_BATCH = [
+    f"nn.functional.{name}"
+    for name in (
+        *("embedding", "embedding_bag", "batch_norm", "instance_norm", "ctc_loss", "kl_div"),
+        *("nll_loss", "cross_entropy", "multi_margin_loss", "pdist"),
+    )
+]
+ONCE_WRONG = ["as_strided_scatter", "native_batch_norm"]
+
+
+def assert_none_is_wrong(outcomes):
+    assert [(str(case), why) for case, (end, why) in outcomes if end in ("wrong", "error")] == []
+
+
+@pytest.mark.parametrize("name", [*DRAWN, *WHOLE_BATCH, *ONCE_WRONG])
+def test_an_operator_means_what_it_does_in_eager_pytorch(name):
+    assert_none_is_wrong(sweep([name], samples=2 if name in DRAWN else 5, seed=SEED))
+
+
+def test_operators_under_inductor():
+    outcomes = list(sweep(DRAWN[:6], "inductor", samples=1, seed=SEED))
+    assert outcomes
+    assert_none_is_wrong(outcomes)
+
+
+def test_as_strided_scatter_has_the_gradient_of_its_formula():
+    """Eager PyTorch gives the base the gradient of the very elements that were overwritten."""
+    factors = np.arange(25.0, dtype=np.float32).reshape(5, 5)
+    base_gradient = factors.copy()
+    view = np.lib.stride_tricks.as_strided(base_gradient, (2, 2), (4, 20))
+    part_gradient, view[...] = view.copy(), 0
+
+    class Scatter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base, self.part = (torch.nn.Parameter(torch.zeros(n, n)) for n in (5, 2))
+
+        def forward(self, x):
+            scattered = torch.as_strided_scatter(self.base, self.part, (2, 2), (1, 5), 0)
+            return poptorch.identity_loss(scattered * x, "sum")
+
+    model = Scatter()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    poptorch.trainingModel(model, optimizer=optimizer)(torch.from_numpy(factors))
+    np.testing.assert_array_equal(-model.base.detach(), base_gradient)
+    np.testing.assert_array_equal(-model.part.detach(), part_gradient)
