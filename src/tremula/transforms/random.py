@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import current_tracer, retrace
+from tremula._torch.retracing import retrace_some
+from tremula._torch.tracing import current_tracer
 from tremula.errors import CaptureError
 from tremula.graph import Graph, Key, Spec, call, tensors_in, value
 from tremula.ops import random_bits
@@ -150,7 +151,8 @@ def own_random_numbers(program: Program) -> Program:
         return result if isinstance(result, tuple) else result.to(expected.dtype)
 
     def transform(graph: Graph, extra: Callable[[], dict[Key, Tensor]] = dict) -> Graph:
-        return retrace(graph, apply, extra=extra) if any(map(_is_random, graph.nodes)) else graph
+        draws = any(map(_is_random, graph.nodes))
+        return retrace_some(graph, _is_random, apply, extra) if draws else graph
 
     graph = transform(program.graph, lambda: assumptions)
     return replace(program, graph=graph, gradient_rules=(*map(transform, program.gradient_rules),))

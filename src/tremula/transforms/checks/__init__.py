@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import retrace
+from tremula._torch.retracing import retrace_some
 from tremula.graph import Graph, Key, ancestors, call, descendants, is_view, tensors_in, value
 from tremula.program import RANDOM, Program, note
 from tremula.transforms.checks.checker import PASSED, Check, Checker
@@ -46,7 +46,10 @@ def add_checks(program: Program, floats: bool) -> tuple[Program, tuple[Check, ..
             float_checks.visit(node, (args, kwargs), result)
         return result
 
-    graph = retrace(graph, apply, extra=lambda: checker.results)
+    def is_checked(node: fx.Node) -> object:
+        return floats or node in assumed or _rule_for(node)
+
+    graph = retrace_some(graph, is_checked, apply, lambda: checker.results)
     outputs = {key: node for key, node in graph.outputs.items() if key.kind != "assumption"}
     return replace(program, graph=graph.extract(outputs)), tuple(checker.checks)
 
