@@ -12,7 +12,7 @@ def iterations(count):
     return poptorch.Options().deviceIterations(count)
 
 
-@pytest.mark.parametrize("count", [0, 1, 4])
+@pytest.mark.parametrize("count", [0, 1, 4, 40])
 def test_a_loop_feeds_its_body_its_own_results(count):
     layer, x = nn.Linear(3, 3), torch.randn(4, 3)
 
@@ -87,7 +87,8 @@ def test_the_branch_taken_still_checks_its_indices():
         (lambda x: poptorch.for_loop(2, torch.sin, x), ValueError, "not list"),
         (lambda x: poptorch.for_loop(2, torch.add, [x, 1]), ValueError, "index 1"),
         (lambda x: poptorch.for_loop(2, torch.add, [x, x]), poptorch.Error, "return as many"),
-        (lambda x: poptorch.for_loop(10**6, torch.sin, [x]), poptorch.Error, "from 0 to 10,000"),
+        (lambda x: poptorch.for_loop(10**6, torch.rand_like, [x]), poptorch.Error, "0 to 10,000"),
+        (lambda x: poptorch.for_loop(-1, torch.sin, [x]), poptorch.Error, "negative"),
         (lambda x: poptorch.for_loop(1, lambda x: None, [x]), poptorch.Error, "must return a"),
         (lambda x: poptorch.cond(x, torch.sin, [x], torch.cos, [x]), poptorch.Error, "one value"),
         (

@@ -14,6 +14,7 @@ from tremula.transforms.schedule import (
     Evict,
     If,
     Index,
+    Make,
     Ref,
     Repeat,
     Run,
@@ -21,7 +22,7 @@ from tremula.transforms.schedule import (
     Send,
 )
 
-_KINDS = (Run, Repeat, If, Send, Copy, Drop, Evict)
+_KINDS = (Run, Repeat, If, Send, Copy, Make, Drop, Evict)
 Entry = tuple[int, bool, Sequence[Key]]
 """A routine's address, whether it is flat, and the tensors that follow its arguments."""
 Words = list[int]
@@ -60,6 +61,8 @@ class Encoder:
                 operands, bodies = [(flag, None)], [then, otherwise]
             case Send(source, target) | Copy(source, target):
                 operands, results = [(source, None)], [target]
+            case Make(target, spec):
+                operands, results = [(Ref(Key("form", spec)), spec)], [target]
             case Drop(dropped) | Evict(dropped):
                 pass
         words = [_KINDS.index(type(action)), *map(int, numbers)]

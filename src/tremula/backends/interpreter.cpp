@@ -123,7 +123,7 @@ struct Ref {
         strides(each<Number>(words)) {}
 };
 
-enum Kind { kRun, kRepeat, kIf, kSend, kCopy, kDrop, kEvict };
+enum Kind { kRun, kRepeat, kIf, kSend, kCopy, kMake, kDrop, kEvict };
 
 struct Action {
   Number kind, first, second;  // A routine's entry and flatness, or a loop's counter and count.
@@ -214,6 +214,9 @@ class Interpreter {
           check(aoti_torch_copy_(Tensor(view(action.results[0])).handle,
                                  Tensor(view(action.operands[0])).handle, 0));
           break;
+        case kMake:
+          tensor(action.results[0]) = empty_like(action.operands[0]);
+          break;
         case kDrop:
           drop(action.dropped);
           break;
@@ -248,14 +251,21 @@ class Interpreter {
       fits &= x.sizes[skipped + axis] < 2 || x.strides[skipped + axis] == ref.strides[axis].value;
     }
     if (fits) return flat ? address(ref) : view(ref);
-    Handle copy;
-    check(aoti_torch_empty_strided(ref.strides.size(), x.sizes + skipped, &ref.strides[0].value,
-                                   x.dtype, aoti_torch_device_type_cpu(), 0, &copy));
-    const Tensor& held = restrided_.emplace_back(copy);
-    check(aoti_torch_copy_(copy, Tensor(view(ref)).handle, 0));
-    if (flat) return held.data;
-    check(aoti_torch_new_tensor_handle(held.handle, &copy));
-    return copy;
+    const Tensor& copy = restrided_.emplace_back(empty_like(ref));
+    check(aoti_torch_copy_(copy.handle, Tensor(view(ref)).handle, 0));
+    Handle another = copy.data;
+    if (!flat) check(aoti_torch_new_tensor_handle(copy.handle, &another));
+    return another;
+  }
+
+  // With the strides that `ref` names.
+  Tensor empty_like(const Ref& ref) {
+    const Tensor& x = tensor(ref);
+    Handle made;
+    check(aoti_torch_empty_strided(ref.strides.size(), x.sizes + ref.rows.size(),
+                                   &ref.strides[0].value, x.dtype, aoti_torch_device_type_cpu(), 0,
+                                   &made));
+    return Tensor(made);
   }
 
   int64_t at(const Index& index) const {

@@ -17,7 +17,7 @@ from tremula.cache import Cache, digest
 from tremula.graph import Key
 from tremula.toolchain import compiler
 from tremula.transforms.routine import Routine
-from tremula.transforms.schedule import Schedule
+from tremula.transforms.schedule import Make, Schedule, walk
 
 _SOURCE = Path(__file__).with_name("interpreter.cpp")
 
@@ -88,6 +88,10 @@ class NativeInterpreter:
             extras = {Key("extra", (number, i)): x for i, x in enumerate(kernel.extras)}
             entries[routine] = (kernel.entry.value or 0, kernel.flat, list(extras))
             tensors |= extras
+        for action, _ in walk(schedule.body):
+            if isinstance(action, Make):  # One element is enough to show the shape and type.
+                spec = action.spec
+                tensors[Key("form", spec)] = torch.empty((), dtype=spec.dtype).expand(spec.shape)
         words = Encoder([*tensors, *call], entries).schedule(schedule)
         driver = next(iter(kernels.values())).driver
         handles = inductor.to_handles([*tensors.values()])

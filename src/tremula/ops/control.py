@@ -1,20 +1,23 @@
-"""Loops and branches, flattened into straight-line code so that every transform applies.
+"""Loops and branches, recorded as straight-line code so that every transform applies.
 
-A loop is unrolled. Both sides of a branch are computed, and one is selected; a *guard* keeps
-the other from failing, writing or calling the host.
+A loop's body is recorded once, between two marks. Both sides of a branch are recorded, and one is
+selected; a *guard* keeps the other from failing, writing or calling the host, because micro-batches
+that run side by side may each take another. ``transforms/nesting.py`` makes nodes of both.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import (
     TorchDispatchMode,
+    Tracer,
     current_tracer,
     is_fake,
     map_tensors,
@@ -22,11 +25,14 @@ from tremula._torch.tracing import (
     storage_id,
 )
 from tremula.errors import CaptureError, user_source
-from tremula.graph import tensors_in
+from tremula.graph import tensors_in, value
+from tremula.ops.primitives import primitives
 
 aten = torch.ops.aten
 MAX_TRIPS = 10_000
 """The most iterations that one loop is unrolled to."""
+SHORT = 16
+"""A loop of no more trips is unrolled, which lets its trips be fused."""
 Body = Callable[..., Tensor | Sequence[Tensor]]
 
 _guard: ContextVar[Tensor | None] = ContextVar("guard", default=None)
@@ -124,22 +130,67 @@ def _shapes(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 def for_loop(count: int, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Feed ``body`` its own results ``count`` times, starting from copies of ``inputs``."""
-    if count < 0 or (count > MAX_TRIPS and current_tracer() is not None):
-        raise CaptureError(
-            f"A loop is unrolled, so its count must be from 0 to {MAX_TRIPS:,}, not {count:,}. "
-            "For a longer one, call the model several times and keep the state in a buffer.",
-            user_source(),
-        )
-    carried = _copies(inputs)
-    for _ in range(count):
-        carried = _run(body, carried, "A loop's body")
-        if len(carried) != len(inputs):
+    if count < 0:
+        raise CaptureError(f"A loop's count cannot be negative, but is {count:,}.", user_source())
+
+    def trip(carried: Sequence[Tensor]) -> list[Tensor]:
+        results = _run(body, carried, "A loop's body")
+        if len(results) != len(inputs):
             raise CaptureError(
                 f"A loop's body takes {len(inputs)} tensors, so it must return as many, not "
-                f"{len(carried)}. Return the unchanged ones too.",
+                f"{len(results)}. Return the unchanged ones too.",
                 user_source(),
             )
+        return results
+
+    carried, tracer = _copies(inputs), current_tracer()
+    if tracer is not None and inputs and count > SHORT:
+        carried, first = _spelt(tracer, trip, carried)
+        carried, second = _spelt(tracer, trip, carried)
+        count -= 2
+        if first is not None and first == second:
+            token, *carried, _ = primitives.loop_start(carried, [torch.empty(count, 0)])
+            return primitives.loop_end(token, trip(carried), [], count)
+        if count + 2 > MAX_TRIPS:
+            raise CaptureError(
+                "This loop's body draws random numbers, calls the host, changes a buffer, or "
+                "differs from one trip to the next. So it is unrolled, and its count must be from "
+                f"0 to {MAX_TRIPS:,}, not {count + 2:,}. Call the model several times instead.",
+                user_source(),
+            )
+    for _ in range(count):
+        carried = trip(carried)
     return carried
+
+
+def _spelt(
+    tracer: Tracer, trip: Callable[[list[Tensor]], list[Tensor]], given: list[Tensor]
+) -> tuple[list[Tensor], object]:
+    """One trip's results, and what is equal for trips that do the same. None if it has effects."""
+    given = _copies(given)
+    names: dict[fx.Node, Any] = {tracer.node(x): ("carried", i) for i, x in enumerate(given)}
+    node, own = tracer.node(given[-1]), {storage_id(x) for x in given}
+    results = trip(given)
+    spelling: list[object] = [[(x.shape, x.dtype) for x in xs] for xs in (given, results)]
+    while (node := node.next).op == "call_function":
+        op: Any = node.target
+        if op is not operator.getitem:
+            written = mutated_arguments(op, *fx.map_arg((node.args, node.kwargs), value))
+            if _has_effects(op) or not own.issuperset(map(storage_id, written)):
+                return results, None
+            read = {storage_id(x) for n in node.all_input_nodes for x in tensors_in(value(n))}
+            own |= {storage_id(x) for x in tensors_in(value(node))} - read
+        spelling.append((op, fx.map_arg((node.args, node.kwargs), lambda x: names.get(x, x))))
+        names[node] = ("made", len(names))
+    return results, [*spelling, [names.get(tracer.node(x), id(x)) for x in results]]
+
+
+def _has_effects(op: Any) -> bool:
+    pure = ("loop_start", "loop_end", "select", "batch_norm", "recurrence")
+    if op.namespace == "aten":
+        attends = op is aten._scaled_dot_product_flash_attention_for_cpu.default
+        return torch.Tag.nondeterministic_seeded in op.tags and not attends
+    return all(op is not getattr(primitives, name).default for name in pure)
 
 
 def cond(
@@ -171,4 +222,6 @@ def cond(
             f"the other {_shapes(second)}. Pad the smaller results.",
             user_source(),
         )
-    return [torch.where(taken, *pair) for pair in zip(first, second, strict=True)]
+    types = [torch.result_type(*pair) for pair in zip(first, second, strict=True)]
+    sides = ([x.to(dtype) for x, dtype in zip(xs, types, strict=True)] for xs in (first, second))
+    return primitives.select(taken, *sides) if types else []

@@ -38,5 +38,28 @@ _define(
 )
 # The operand only gives the device.
 _define("replica_index(Tensor like) -> Tensor", lambda like: like.new_empty((), dtype=torch.int64))
+# A loop's body lies between these two, so that transforms treat it as they do any other nodes.
+# The first gives a token, the carried values, and one row of each sequence. The second gives the
+# carried values after the last trip, and each item of all trips, stacked.
+_define(
+    "loop_start(Tensor[] carried, Tensor[] sequences) -> Tensor[]",
+    lambda carried, sequences: [
+        sequences[0].new_empty(0),
+        *(x.new_empty(x.shape) for x in carried),
+        *(x.new_empty(x.shape[1:]) for x in sequences),
+    ],
+)
+_define(
+    "loop_end(Tensor token, Tensor[] carried, Tensor[] items, int trips) -> Tensor[]",
+    lambda _, carried, items, trips: [
+        *(x.new_empty(x.shape) for x in carried),
+        *(x.new_empty(trips, *x.shape) for x in items),
+    ],
+)
+# One of two lists. What only the other needs may be left uncomputed.
+_define(
+    "select(Tensor flag, Tensor[] then, Tensor[] otherwise) -> Tensor[]",
+    lambda _, then, __: [x.new_empty(x.shape) for x in then],
+)
 
 primitives = torch.ops.tremula

@@ -1,5 +1,6 @@
 """The loop of a recurrent layer, as one operator. The inputs' products come before it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,23 +37,39 @@ CELLS: dict[str, Callable[..., State]] = {
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 
 
+def advance(
+    cell: str,
+    x: Tensor,
+    *state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    projection: Tensor | None = None,
+) -> State:
+    new, *rest = CELLS[cell](x, F.linear(state[0], weight, bias), *state)
+    return new if projection is None else F.linear(new, projection), *rest
+
+
+def within_length(
+    step: Callable[..., State], x: Tensor, state: State, time: int | Tensor, lengths: Tensor | None
+) -> State:
+    """The next state, then the output. Beyond its length, a sequence stands still and gives 0."""
+    new = step(x, *state)
+    if lengths is None:
+        return *new, new[0]
+    live = (lengths > time)[:, None]
+    kept = (torch.where(live, *pair) for pair in zip(new, state, strict=True))
+    return *kept, torch.where(live, new[0], 0)
+
+
 def scan(
     step: Callable[..., State], given: Tensor, state: State, lengths: Tensor | None, reverse: bool
 ) -> State:
-    """Unroll ``state = step(given[t], *state)``. Returns each ``state[0]``, then the last state.
-
-    Beyond its length, a sequence keeps its state and gives zeros.
-    """
+    """Unroll ``state = step(given[t], *state)``. Returns each ``state[0]``, then the last state."""
     outputs, steps = [], list(enumerate(given.unbind(0)))
     for time, x in reversed(steps) if reverse else steps:
-        new = step(x, *state)
-        if lengths is None:
-            state = new
-            outputs.append(state[0])
-        else:
-            live = (lengths > time)[:, None]
-            state = tuple(torch.where(live, *pair) for pair in zip(new, state, strict=True))
-            outputs.append(torch.where(live, state[0], 0))
+        found = within_length(step, x, state, time, lengths)
+        state = found[:-1]
+        outputs.append(found[-1])
     return torch.stack(outputs[::-1] if reverse else outputs), *state
 
 
@@ -68,11 +85,7 @@ def unrolled(
     reverse: bool,
 ) -> State:
     """What the operator means."""
-
-    def step(x: Tensor, *state: Tensor) -> State:
-        new, *rest = CELLS[cell](x, F.linear(state[0], weight, bias), *state)
-        return new if projection is None else F.linear(new, projection), *rest
-
+    step = functools.partial(advance, cell, weight=weight, bias=bias, projection=projection)
     return scan(step, given, (hidden,) if memory is None else (hidden, memory), lengths, reverse)
 
 

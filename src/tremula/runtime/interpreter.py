@@ -19,6 +19,7 @@ from tremula.transforms.schedule import (
     Drop,
     Evict,
     If,
+    Make,
     Ref,
     Repeat,
     Run,
@@ -82,6 +83,8 @@ class Interpreter:
                     )
                 case Copy(source, target, wait):
                     self._get(target).copy_(self._get(source), non_blocking=not wait)
+                case Make(target, spec, device):
+                    self._values[self._name(target)] = spec.empty(device)
                 case Drop(values):
                     for ref in values:
                         self._values.pop(self._name(ref), None)

@@ -18,6 +18,7 @@ from tremula.transforms.fuse import Fusion, choose_fusion
 from tremula.transforms.ignored import zero_ignored_rows
 from tremula.transforms.layout import CHUNK_ROUNDING, UPDATE_ROUNDING, Given, Layout
 from tremula.transforms.narrow import skip_unread_rows
+from tremula.transforms.nesting import nest
 from tremula.transforms.precision import compute_half_in_float
 from tremula.transforms.random import own_random_numbers
 from tremula.transforms.recompute import split_passes
@@ -52,6 +53,8 @@ def build_step(
     if plan.tuning.kernels:
         program = skip_unread_rows(program)
         program = zero_ignored_rows(program) if on_cpu else program
+    # Now that no transform needs to look inside them, loops and branches become single nodes.
+    program = program.transformed(nest)
     # Before autodiff, so that no backward node has to inherit a stage.
     segments = cut(program, plan, _keeps_stages(program, plan, devices))
     overlap = plan.strategy is Strategy.PIPELINED and _may_overlap(program, segments)

@@ -1,7 +1,7 @@
 """A traced graph as a list of items, in an order in which each layer's work lies together."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -14,17 +14,22 @@ from tremula.kernels.frozen import is_pure
 from tremula.transforms.calls import Call
 from tremula.transforms.layout import Layout
 from tremula.transforms.repeats import Item, spelling
-from tremula.transforms.schedule import Actions
+from tremula.transforms.schedule import Action, Actions, Ref
 
 aten = torch.ops.aten
 _ALIASES = (aten.detach.default, aten.alias.default)
+
+Inner = Callable[[str, Graph, Mapping[Key, Ref]], Actions]
+"""The actions that compute a named graph, given what its inputs and outputs stand for."""
 
 
 @runtime_checkable
 class Scheduled(Protocol):
     """An operator that runs as actions of the schedule, such as a loop."""
 
-    def actions(self, operands: Sequence[Key], results: Sequence[Key]) -> Actions: ...
+    def actions(
+        self, name: str, operands: Sequence[Ref], results: Sequence[Ref], device: Any, inner: Inner
+    ) -> Iterator[Action]: ...
 
 
 def is_scheduled(work: Any) -> bool:

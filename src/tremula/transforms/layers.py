@@ -9,7 +9,6 @@ from torch import Tensor, fx
 
 from tremula.graph import value
 from tremula.ops import primitives
-from tremula.ops.recurrence import RECURRENCE, unrolled
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in
 
 aten = torch.ops.aten
@@ -125,5 +124,4 @@ RULES: dict[Any, Callable[[Lanes, fx.Node, dict[str, Any]], Any]] = {
     aten.native_batch_norm.default: _fixed_batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     primitives.batch_norm.default: _batch_norm,
-    RECURRENCE: lambda lanes, _, a: lanes.map(unrolled, *a.values()),
 }

@@ -19,11 +19,13 @@ from tremula.kernels.choice import Chooser
 from tremula.kernels.elementwise.recomputation import recomputed
 from tremula.kernels.rows import Match, Site, Stage
 from tremula.ops import primitives
+from tremula.ops.recurrence import RECURRENCE
 from tremula.program import RANDOM, Program, passes_gradient
-from tremula.transforms import indexing, integer_products, layers, replicas
+from tremula.transforms import indexing, integer_products, layers, loops, replicas
 from tremula.transforms.calls import Form, Passes, trace_passes
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
+from tremula.transforms.nesting import Cond, Scan
 from tremula.transforms.outline import Layer, outline
 from tremula.transforms.recompute import Origin
 
@@ -151,6 +153,10 @@ class Lowering:
     def _apply(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target is operator.getitem:
             return args[0][args[1]]
+        if isinstance(node.target, Scan):
+            return loops.lower_scan(self, node.target, *args)
+        if isinstance(node.target, Cond):
+            return loops.lower_cond(self, node.target, *args)
         kwargs.pop("memory_format", None)  # Layout is ours to choose.
         if "device" in argument_names(node.target):  # TorchScript's factories name none.
             kwargs["device"] = self.tracer.device
@@ -219,5 +225,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     primitives.with_gradient.default: _with_gradient,
     primitives.host_call.default: _host_call,
     primitives.watch.default: _watch,
+    primitives.select.default: lambda lowering, /, node, **a: loops.lower_select(lowering, **a),
+    RECURRENCE: lambda lowering, /, node, **a: loops.lower_recurrence(lowering, a),
 }
 """A rule may return None to leave the node to the default."""

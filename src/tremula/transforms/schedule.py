@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tremula.graph import Key
+from tremula.graph import Key, Spec
 from tremula.transforms.routine import Routine
 
 ROUND = "round"
@@ -111,6 +111,14 @@ class Copy(NamedTuple):
     wait: bool = True
 
 
+class Make(NamedTuple):
+    """Makes a value whose rows are yet to be written."""
+
+    target: Ref
+    spec: Spec
+    device: torch.device
+
+
 class Drop(NamedTuple):
     values: tuple[Ref, ...]
 
@@ -121,7 +129,7 @@ class Evict(NamedTuple):
     slots: tuple[Ref, ...]
 
 
-Action = Run | Repeat | If | Send | Copy | Drop | Evict
+Action = Run | Repeat | If | Send | Copy | Make | Drop | Evict
 Actions = tuple[Action, ...]
 
 
@@ -153,6 +161,8 @@ def rebound(action: Action, change: Callable[[Ref], Ref]) -> Action:
             return If(change(flag), *branches)
         case Send(source, target) | Copy(source, target):
             return action._replace(source=change(source), target=change(target))
+        case Make(target):
+            return action._replace(target=change(target))
         case Drop(refs) | Evict(refs):
             return type(action)(tuple(map(change, refs)))
 
@@ -177,8 +187,8 @@ def refs_in(actions: Iterable[Action]) -> Iterator[Ref]:
         match action:
             case Run(routine):
                 yield from action.refs([*routine.arguments, *routine.results])
-            case If(flag):
-                yield flag
+            case If(ref) | Make(ref):
+                yield ref
             case Send(source, target) | Copy(source, target):
                 yield from (source, target)
             case Drop(refs) | Evict(refs):
@@ -208,10 +218,12 @@ def _lines(actions: Iterable[Action], indent: str) -> Iterator[str]:
             case If(flag, then, otherwise):
                 for head, branch in ((f"if {flag}", then), ("else", otherwise)):
                     yield from [f"{indent}{head}:", *_lines(branch, indent + "  ")] * bool(branch)
-            case Send(source, _, device):
-                yield f"{indent}send {source} to {device}"
+            case Send(source, target, device):
+                yield f"{indent}send {source} to {device}" + f" as {target}" * (source != target)
             case Copy(source, target):
                 yield f"{indent}copy {source} to {target}"
+            case Make(target, spec):
+                yield f"{indent}make {target} of shape {list(spec.shape)}"
             case Drop(refs) | Evict(refs):
                 more = f" and {len(refs) - 1} more" * (len(refs) > 1)
                 yield f"{indent}{type(action).__name__.lower()} {refs[0]}{more}"

@@ -22,7 +22,7 @@ from tremula.transforms.layout import Layout
 from tremula.transforms.outline import STRIDED
 from tremula.transforms.repeats import Part, Stretches, Worth
 from tremula.transforms.routine import Routine
-from tremula.transforms.schedule import Action, Actions, Run
+from tremula.transforms.schedule import Action, Actions, Ref, Run, rebound
 
 WORTH = Worth(each=30, spared=250)
 
@@ -80,7 +80,18 @@ class Splitter:
         operands, used = operands_of(node), results(node)
         fixed = {x: self._value(name) for x in operands if keys[x] in graph.constants}
         made = [keys.get(used.get(at)) or self._value(name) for at in range(len(value(node)))]
-        actions = node.target.actions([fixed.get(x, keys[x]) for x in operands], made)
+
+        def inner(title: str, body: Graph, refs: Mapping[Key, Ref]) -> Actions:
+            def change(ref: Ref) -> Ref:
+                outer = refs.get(ref.key)
+                return ref if outer is None else outer._replace(rows=outer.rows + ref.rows)
+
+            found = self.split(title, body, replace(chooser, chosen=Counter()))
+            return tuple(rebound(action, change) for action in found)
+
+        title = f"{name}, {node.target} {next(self._numbers)}"
+        read = [Ref(fixed.get(x, keys[x])) for x in operands]
+        actions = tuple(node.target.actions(title, read, [*map(Ref, made)], chooser.device, inner))
         if fixed:
             piece = graph.extract({key: x for x, key in fixed.items()})
             return Run(Routine.of(f"{name}, constants", piece, chooser, self._layout)), *actions

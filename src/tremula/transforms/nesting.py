@@ -1,0 +1,178 @@
+"""Turns a graph's marked loops, and its costly branches, into nodes that hold their bodies."""
+
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from torch import fx
+
+from tremula._torch.nested import Nested
+from tremula.errors import CaptureError
+from tremula.graph import Graph, Key, Spec, add_call, ancestors, descendants, new_bytes, value
+from tremula.ops import primitives
+from tremula.program import note
+
+_START, _END = primitives.loop_start.default, primitives.loop_end.default
+_SELECT = primitives.select.default
+_FEWEST_NODES, _FEWEST_BYTES = 64, 2**20
+"""With less than either in its sides, a branch costs more than computing both does."""
+
+
+class Result(NamedTuple):
+    """What a loop makes of one of its body's outputs."""
+
+    output: int
+    kind: Literal["carried", "stacked", "last", "highest"]
+
+
+class Scan(Nested):
+    """Its operands are the carried values, the sequences, and then what all trips share.
+
+    The body's inputs are ``Key("operand", i)``, and its first outputs are the carried values.
+    """
+
+    __name__ = "loop"
+
+    def __init__(
+        self,
+        body: Graph,
+        carried: int,
+        sequences: int,
+        picks: Sequence[Result],
+        results: Sequence[Spec],
+    ) -> None:
+        super().__init__(results)
+        self.body, self.carried, self.sequences, self.picks = body, carried, sequences, picks
+
+
+class Cond(Nested):
+    """Its first operand is the flag. The sides' inputs are ``Key("operand", i)`` of the rest."""
+
+    __name__ = "cond"
+
+    def __init__(self, sides: Sequence[Graph], results: Sequence[Spec]) -> None:
+        super().__init__(results)
+        self.sides = sides
+
+
+def nest(graph: Graph) -> Graph:
+    if not graph.uses((_START, _SELECT)):
+        return graph
+    editor = _Editor(graph.extract(graph.outputs))
+    for node in editor.graph.nodes:  # An inner loop ends before the outer one does.
+        if node.target is _END:
+            editor.roll(node)
+        elif node.target is _SELECT:
+            editor.branch(node)
+    graph = editor.finish()
+    for start in (node for node in graph.nodes if node.target is _START):
+        raise CaptureError(
+            "A tensor from inside a loop's body is used, but none of the loop's results is. "
+            "Return the tensor from the body.",
+            note(start).source,
+        )
+    return graph
+
+
+class _Editor:
+    """Changes a graph that nobody else has."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._outputs = graph, dict(graph.outputs)
+        self._fx = graph.nodes[0].graph
+
+    def finish(self) -> Graph:
+        nodes = tuple(node for node in self._fx.nodes if node.op == "call_function")
+        return replace(self.graph, nodes=nodes, outputs=self._outputs).extract(self._outputs)
+
+    def roll(self, end: Any) -> None:
+        start, carried, items, _ = end.args
+        while start.target is not _START:  # The token may have been detached on its way.
+            start = start.args[0]
+        initial, sequences = start.args
+        inside = descendants([start], lambda node: node < end)
+        given = {node: Key("operand", node.args[1] - 1) for node in start.users}
+        body = sorted(inside - {start} - given.keys())
+        # Checks, and tensors that the user's code has kept, leave the body on the side.
+        kept = set(self._outputs.values())
+        leaks = [n for n in sorted(inside) if n in kept or not n.users.keys() <= {end, *inside}]
+        ends = [*carried, *items, *leaks]
+        shared = _read_by(body, ends, inside)
+        first = len(initial) + len(sequences)
+        given |= {node: Key("operand", first + i) for i, node in enumerate(shared)}
+        picks = {
+            node: Result(node.args[1], "carried" if node.args[1] < len(carried) else "stacked")
+            for node in end.users
+        }
+        checks = {node for key, node in self._outputs.items() if key.kind == "check"}
+        for at, node in enumerate(leaks, len(carried) + len(items)):
+            picks[node] = Result(at, "highest" if node in checks else "last")
+        specs = [Spec.of(value(node)) for node in picks]
+        inner = self._extract(ends, given, body)
+        op = Scan(inner, len(initial), len(sequences), list(picks.values()), specs)
+        self._replace({*inside, end}, end, op, [*initial, *sequences, *shared], list(picks))
+
+    def branch(self, select: Any) -> None:
+        flag, *sides = select.args
+        kept = {flag, *self._outputs.values()}
+        regions = [_only_for(select, own, {*kept, *other}) for own, other in (sides, sides[::-1])]
+        nodes = [*regions[0], *regions[1]]
+        small = len(nodes) < _FEWEST_NODES and sum(map(new_bytes, nodes)) < _FEWEST_BYTES
+        if small and not any(isinstance(node.target, Nested) for node in nodes):
+            return
+        results = list(select.users)
+        ends = [[side[node.args[1]] for node in results] for side in sides]
+        operands = _read_by(nodes, [*ends[0], *ends[1]], set(nodes))
+        given = {node: Key("operand", i) for i, node in enumerate(operands)}
+        graphs = [self._extract(e, given, region) for e, region in zip(ends, regions, strict=True)]
+        op = Cond(graphs, [Spec.of(value(node)) for node in results])
+        self._replace({*nodes, select}, select, op, [flag, *operands], results)
+
+    def _extract(
+        self, ends: Sequence[fx.Node], given: dict[fx.Node, Key], nodes: Sequence[fx.Node]
+    ) -> Graph:
+        outputs = {Key("result", i): node for i, node in enumerate(ends)}
+        return Graph((), {}, {}, {}).extract(outputs, given, nodes)
+
+    def _replace(
+        self,
+        region: set[fx.Node],
+        last: fx.Node,
+        op: Nested,
+        operands: Sequence[fx.Node],
+        results: Sequence[fx.Node],
+    ) -> None:
+        with self._fx.inserting_before(last):
+            node = add_call(self._fx, op, (list(operands),), {})
+            node.meta.update(last.meta, val=[value(old) for old in results])
+            new = {
+                old: add_call(self._fx, operator.getitem, (node, i), {})
+                for i, old in enumerate(results)
+            }
+        for old, part in new.items():
+            part.meta.update(last.meta, val=value(old))
+            old.replace_all_uses_with(part, lambda user: user not in region)
+        self._outputs = {key: new.get(old, old) for key, old in self._outputs.items()}
+        for old in sorted({*region, *results}, reverse=True):
+            self._fx.erase_node(old)
+
+
+def _read_by(
+    nodes: Sequence[fx.Node], ends: Sequence[fx.Node], inside: Collection[fx.Node]
+) -> list[fx.Node]:
+    read = [*(x for node in nodes for x in node.all_input_nodes), *ends]
+    return [node for node in dict.fromkeys(read) if node not in inside]
+
+
+def _only_for(select: fx.Node, side: Sequence[fx.Node], kept: Collection[fx.Node]) -> list[fx.Node]:
+    """The nodes without effects that nothing needs but one side of ``select``, in order."""
+    region = {select}
+    for node in sorted(ancestors(side), reverse=True):
+        space = getattr(node.target, "namespace", "aten")
+        movable = space == "aten" or isinstance(node.target, Nested) or node.target is _SELECT
+        if node.op == "call_function" and movable and node not in kept:
+            region.update([node] if region.issuperset(node.users) else [])
+    # An operator with several results moves whole, or not at all.
+    parts = [n for n in region if n.target is operator.getitem and n.args[0] not in region]
+    return sorted(region.difference([select], parts))
