@@ -77,3 +77,8 @@ def test_a_failure_on_one_host_stops_the_other(two_hosts, tmp_path):
     job = run(*two_hosts, "--host-subnet=10.77.0.0/24", "sh", "-c", script, cwd=tmp_path)
     assert job.status == 5
     assert job.err.endswith(f"on {ADDRESSES[1]} exited with status 5.\n[1,1]<stderr>:broken\n")
+
+
+def test_groups_of_replicas_over_four_processes():
+    job = run(*POPRUN, "--num-instances=4", sys.executable, PROGRAMS / "mesh.py")
+    assert (job.status, job.out) == (0, "[1,0]<stdout>:all checks passed\n"), job.err

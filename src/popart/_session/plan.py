@@ -19,7 +19,8 @@ from popart._locations import TensorLocation, TensorLocationSettings
 from popart._logging import log
 from popart._options import SessionOptions
 from popart._session.hints import fields
-from tremula.plan import Location, Plan, Reduction, Strategy
+from popart._variables import CommGroup
+from tremula.plan import Grouping, Location, Plan, Reduction, Strategy
 from tremula.runtime import mesh
 from tremula.sdk.entry import Effect
 from tremula.sdk.popart_names import OPTIONS
@@ -126,7 +127,7 @@ def make_plan(options: SessionOptions, batches: int, weights: Collection[str]) -
 
     def location(settings: TensorLocationSettings, *prefixes: str) -> Location:
         own = {w: overrides[p + w] for p in prefixes for w in weights if p + w in overrides}
-        return _location(settings, own)
+        return _location(settings, own, total)
 
     return Plan(
         iterations=batches,
@@ -160,11 +161,19 @@ def _reduction(options: SessionOptions) -> Reduction:
     return Reduction.RUNNING_MEAN if strategy is MeanReductionStrategy.Running else Reduction.MEAN
 
 
-def _location(settings: TensorLocationSettings, own: Mapping[str, TensorLocation]) -> Location:
+def _location(
+    settings: TensorLocationSettings, own: Mapping[str, TensorLocation], replicas: int
+) -> Location:
+    sharded = settings.location.replicatedTensorSharding is ReplicatedTensorSharding.On
+    domain = (settings.location.shardingDomain if sharded else CommGroup()).toReplicaGrouping(
+        replicas
+    )
+    exceptions = {name: TensorLocationSettings(at, 0, 0) for name, at in own.items()}
     return Location(
         settings.location.storage is TensorStorage.OffChip,
-        settings.location.replicatedTensorSharding is ReplicatedTensorSharding.On,
+        sharded,
         settings.minElementsForOffChip,
         settings.minElementsForReplicatedTensorSharding,
-        tuple((name, _location(TensorLocationSettings(at, 0, 0), {})) for name, at in own.items()),
+        tuple((name, _location(at, {}, replicas)) for name, at in exceptions.items()),
+        Grouping(domain.getGroupSize(), domain.getStride()) if domain.getNumGroups() > 1 else None,
     )

@@ -14,8 +14,8 @@ class Agreement:
     def __init__(self, plan: Plan) -> None:
         self.alone, self._leads = plan.processes == 1, plan.process_index == 0
         each = ranks.size if (ranks := team.current()) and not self.alone else 1
-        self._processes = plan.processes // each
-        process_group.ensure(plan.process_index // each, self._processes)
+        self.process, self._processes = plan.process_index // each, plan.processes // each
+        process_group.ensure(self.process, self._processes)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
         return list(numbers) if self.alone else team.meet(numbers, self._maximum)

@@ -1,5 +1,6 @@
 """Executable: a Program and a Plan, bound to a State. This is what front ends talk to."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from tremula.errors import DeviceError, PlanError
 from tremula.graph import Key
 from tremula.plan import Plan
 from tremula.program import LOSS, Program
+from tremula.runtime import mesh
 from tremula.runtime.observer import Observer
 from tremula.runtime.runner import Runner
 from tremula.runtime.state import State, plain_tensors
@@ -24,7 +26,7 @@ _CPU = torch.device("cpu")
 
 
 class Executable:
-    """With several processes, running is a collective, and so is reading sharded state."""
+    """With several processes, running is a collective."""
 
     def __init__(
         self, program: Program, plan: Plan, state: State, hyper: Hyper = (), loss_scale: float = 1.0
@@ -33,10 +35,12 @@ class Executable:
             raise PlanError("Training needs both an optimiser and a loss; inference, neither.")
         self.program, self.plan, self.state = program, plan, state
         self._coefficients = Coefficients(plan, hyper, loss_scale) if plan.optimizer else None
-        self._ipus_per_replica = max((block.ipu for block in program.blocks), default=0) + 1
-        self._devices = (_CPU,) * self._ipus_per_replica  # Until it is attached, if ever.
+        self._ipus_per_replica = mesh.ipus_per_replica(program)
+        on_cpu = [(_CPU,) * self._ipus_per_replica]
+        self._mesh = mesh.Mesh(program, plan, on_cpu)  # Until it is attached, if ever.
         self.observer: Observer | None = None
-        self._built: Runner | None = None
+        self._built: list[Runner] = []
+        """One for each rank."""
         self._attached = False
         self._edition = -1
 
@@ -46,30 +50,28 @@ class Executable:
         return self._ipus_per_replica * self.plan.replicas
 
     def attach(self, devices: Sequence[torch.device]) -> None:
-        """``devices`` has a real device for each virtual IPU.
-
-        Replicas in one process run as one computation, on the first replica's devices.
-        """
-        if len(devices) < self._ipus_per_replica:
-            raise DeviceError(f"The model needs {self.ipus} IPUs, but has {len(devices)}.")
-        wanted = tuple(devices[: self._ipus_per_replica])
-        if wanted != self._devices:
-            self._devices, self._built = wanted, None
-        self._runner.bind()
+        """``devices`` has a real device for each virtual IPU, replica by replica."""
+        rows = mesh.place(self.plan, devices, self._ipus_per_replica)
+        if rows != self._mesh.rows:
+            self._mesh, self._built = mesh.Mesh(self.program, self.plan, rows), []
+        runners = self._runners
+        self._mesh.each(lambda rank: runners[rank].bind())
         self._attached = True
 
     def detach(self) -> None:
         """Free the devices' memory. The state is kept on the host."""
-        if self._built is not None:
-            self._built.release()
+        for runner in self._built:
+            runner.release()
+        if self._built:
             self.state.leave_devices()
-            if any(device.type == "cuda" for device in self._devices):
+            if any(device.type == "cuda" for device in self._mesh.rows[0]):
                 torch.cuda.empty_cache()  # PyTorch would keep the freed blocks.
         self._attached = False
 
     def compile(self) -> None:
         """Compile now, unless the back end is ``direct``, or is ``auto`` and would gain little."""
-        self._runner.kernels.compile()
+        runners = self._runners
+        self._mesh.each(lambda rank: runners[rank].kernels.compile())
         if self.observer is not None:
             self.observer.compiled(self)
 
@@ -82,17 +84,15 @@ class Executable:
         """
         if not self._attached:
             raise DeviceError("The model is not attached to a device.")
-        runner = self._runner
-        if self.observer is None:
-            return runner.run(inputs)
-        with self.observer.call(self) as watch:
-            return runner.run(inputs, watch)
+        runners = self._runners
+        with self.observer.call(self) if self.observer else contextlib.nullcontext() as watch:
+            return self._mesh.call(lambda r, own: runners[r].run(own, None if r else watch), inputs)
 
     def set_hyper(self, hyper: Hyper, loss_scale: float = 1.0) -> None:
         """New values for the optimiser's groups. This never recompiles."""
         self._coefficients = Coefficients(self.plan, hyper, loss_scale)
-        if self._built is not None:
-            self._built.set_coefficients(self._coefficients)
+        for runner in self._built:
+            runner.set_coefficients(self._coefficients)
 
     def read_state(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         names = self.program.state if names is None else names
@@ -147,35 +147,40 @@ class Executable:
         self.state.seed, self.state.micro_batches = state
 
     def summary(self) -> Summary:
-        return summarise(self.transformed, self._runner.kernels)
+        return summarise([runner.step for runner in self._runners], self._runner.kernels)
 
     @property
     def transformed(self) -> Step:
-        """What the transforms made of the Program."""
+        """What the transforms made of the Program, for the first rank."""
         return self._runner.step
 
     @property
     def _runner(self) -> Runner:
-        """It is built again if weights that it took to be unchanging have begun to change."""
+        return self._runners[0]
+
+    @property
+    def _runners(self) -> list[Runner]:
+        """They are built again if weights that they took to be unchanging have begun to change."""
         built, state = self._built, self.state
-        if built is None or (
-            self._edition != state.edition and state.changing & built.step.frozen_sources
+        if not built or (
+            self._edition != state.edition and state.changing & built[0].step.frozen_sources
         ):
-            self._built = None
-            built = self._built = self._build()
+            self._built = []
+            built = self._built = self._mesh.each(self._build)
         self._edition = state.edition
         return built
 
-    def _build(self) -> Runner:
+    def _build(self, rank: int) -> Runner:
         state, coefficients = self.state, self._coefficients
+        plan, devices = self._mesh.plans[rank], self._mesh.rows[rank]
         with plain_tensors():
-            step = build_step(self.program, self.plan, self._devices, coefficients, state.given())
+            step = build_step(self.program, plan, devices, coefficients, state.given())
             runner = Runner(step, state, coefficients)
             new = step.layout.slots.keys() - state.slots.keys()
-            self._start_optimizer(step, new)
+            self._start_optimizer(step, new, first=rank == 0)
         return runner
 
-    def _start_optimizer(self, step: Step, new: set[Key]) -> None:
+    def _start_optimizer(self, step: Step, new: set[Key], first: bool) -> None:
         """Give the State the optimiser's tensors that it lacks, with their first values."""
         if self.plan.optimizer is None or self._coefficients is None:
             return
@@ -184,6 +189,8 @@ class Executable:
         state.bind(
             {k: s for k, s in layout.slots.items() if k in new and k.kind in kinds}, self.plan
         )
+        if not first:  # A write reaches every rank.
+            return
         if DYNAMIC_SCALE in new:
             state.write({DYNAMIC_SCALE: torch.tensor([1.0, 0.0])})
         for name, group in layout.group_index.items():

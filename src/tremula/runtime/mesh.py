@@ -6,22 +6,21 @@ their collectives need not know whether its neighbours are threads or processes.
 """
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from tremula.errors import DeviceError, PlanError
-from tremula.plan import Plan
+from tremula.errors import DeviceError, InputError, PlanError
+from tremula.graph import Key
+from tremula.plan import Grouping, Keep, Plan
 from tremula.program import Program
-from tremula.runtime import process_group
+from tremula.runtime import exchange, process_group  # noqa: F401 (it registers the collectives)
+from tremula.runtime.team import Team
 
-
-@dataclass(frozen=True)
-class Rank:
-    plan: Plan
-    devices: tuple[torch.device, ...]
-    """One for each virtual IPU of a replica."""
+Row = tuple[torch.device, ...]
+"""The real device of each of a replica's virtual IPUs."""
 
 
 def ipus_per_replica(program: Program) -> int:
@@ -39,30 +38,74 @@ def place_of_process(replicas: int, total: int, first: int) -> tuple[int, int]:
     return first // replicas, total // replicas
 
 
-def ranks_of(plan: Plan, devices: Sequence[torch.device], stages: int) -> tuple[Rank, ...]:
-    """This process's ranks. ``devices`` has ``stages`` for its first replica, its second..."""
-    if len(devices) < stages:
-        raise DeviceError(f"The model needs {stages * plan.replicas} IPUs, but has {len(devices)}.")
-    devices = _common_to_all(plan, devices[: stages * plan.replicas])
-    by_replica = (
-        tuple(devices[i : i + stages]) for i in range(0, len(devices) - stages + 1, stages)
-    )
-    distinct: dict[frozenset[torch.device], tuple[torch.device, ...]] = {}
-    for row in by_replica:
+class Mesh:
+    """This process's ranks."""
+
+    def __init__(self, program: Program, plan: Plan, rows: Sequence[Row]) -> None:
+        """``rows`` has the devices of each rank."""
+        self._program, self._plan, self.rows = program, plan, rows
+        self.plans, count = [plan], len(rows)
+        if count > 1:
+            each, first = plan.replicas // count, plan.process_index * count
+            plan = replace(plan, replicas=each, processes=plan.processes * count, input_groups=())
+            self.plans = [replace(plan, process_index=first + index) for index in range(count)]
+        self.each = Team(count, self._plan.process_index).run
+        """Runs a function of a rank's index in every rank."""
+
+    def call(
+        self, run: Callable[[int, Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Give each rank its replicas' inputs, and join the outputs."""
+        if len(self.rows) == 1:
+            return run(0, inputs)
+        plan, program = self._plan, self._program
+        if len(inputs) != len(program.inputs):
+            raise InputError(f"Expected {len(program.inputs)} input tensors, not {len(inputs)}.")
+        shares = [self._share_out(index, x) for index, x in enumerate(inputs)]
+        results = self.each(lambda rank: run(rank, [share[rank] for share in shares]))
+        for index, x in enumerate(inputs):
+            if Key("input", index) in program.graph.outputs:
+                groups = self._input_groups(index)
+                changed = torch.cat(shares[index], 1)[:, [*map(groups.index, sorted({*groups}))]]
+                x.detach().copy_(changed.view(x.shape))
+        joined = results[0]  # What follows the outputs is the same in all ranks.
+        for index in range(len(program.outputs)):
+            axis = 2 if not plan.outputs or plan.outputs[index].keep is Keep.ALL else 0
+            joined[index] = torch.cat(
+                [own[index].to(joined[index].device) for own in results], axis
+            )
+        return joined
+
+    def _input_groups(self, index: int) -> list[int]:
+        grouping = self._plan.input_groups[index] if self._plan.input_groups else Grouping()
+        return [*map(grouping.group_of, range(self._plan.replicas))]
+
+    def _share_out(self, index: int, x: Tensor) -> list[Tensor]:
+        groups, spec = self._input_groups(index), self._program.inputs[index]
+        shape = torch.Size((self._plan.micro_batches, max(groups) + 1, *spec.shape))
+        if x.numel() != shape.numel():
+            raise InputError(
+                f"Input {index} has {x.numel()} elements, but one call takes {shape.numel()}: "
+                f"{shape[:2].numel()} micro-batches of shape {[*spec.shape]}."
+            )
+        grid, each = x.detach().reshape(shape), self.plans[0].replicas
+        return [grid[:, groups[first : first + each]] for first in range(0, len(groups), each)]
+
+
+def place(plan: Plan, devices: Sequence[torch.device], ipus: int) -> list[Row]:
+    """The devices of each rank. ``devices`` has ``ipus`` for each replica in turn."""
+    if len(devices) < ipus:
+        raise DeviceError(f"The model needs {ipus * plan.replicas} IPUs, but has {len(devices)}.")
+    devices = _common_to_all(plan, devices[: ipus * plan.replicas])
+    distinct: dict[frozenset[torch.device], Row] = {}
+    for row in (tuple(devices[r * ipus : (r + 1) * ipus]) for r in range(len(devices) // ipus)):
         distinct.setdefault(frozenset(row), row)
     rows = list(distinct.values())
     if len({tuple(map(row.index, row)) for row in rows}) > 1:
-        raise DeviceError(f"Every replica's stages must share devices alike, unlike {rows}.")
-    # Ranks have equally many replicas, so some may have to share a device.
+        raise DeviceError(f"The stages of every replica must share devices alike, unlike {rows}.")
+    # Ranks have equally many replicas, so some may have to share their devices.
     count = next(n for n in range(len(rows), plan.replicas + 1) if plan.replicas % n == 0)
-    if count > 1:
-        each, first = plan.replicas // count, plan.process_index * count
-        plan = replace(plan, replicas=each, processes=plan.processes * count, input_groups=())
-        plan = replace(plan, process_index=first)
-    return tuple(
-        Rank(replace(plan, process_index=plan.process_index + index), rows[index % len(rows)])
-        for index in range(count)
-    )
+    return [rows[index % len(rows)] for index in range(count)]
 
 
 def _common_to_all(plan: Plan, devices: Sequence[torch.device]) -> Sequence[torch.device]:

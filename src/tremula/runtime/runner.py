@@ -1,4 +1,4 @@
-"""Runs a Step's calls on a State, all or nothing."""
+"""Runs one rank's calls of a Step on a State, all or nothing."""
 
 import contextlib
 import ctypes
@@ -11,17 +11,18 @@ from tremula.cache import Cache, folder_for
 from tremula.errors import InputError
 from tremula.graph import Key
 from tremula.kernels.arena import arena_for
-from tremula.runtime import off_chip
+from tremula.runtime import off_chip, team
 from tremula.runtime.agreement import Agreement
+from tremula.runtime.backend_switch import BackendSwitch
 from tremula.runtime.binding import Binding
 from tremula.runtime.interrupts import DeferredInterrupt
-from tremula.runtime.kernels import Kernels
 from tremula.runtime.observer import Watch
 from tremula.runtime.state import KINDS, State, plain_tensors
 from tremula.runtime.streams import Streams
 from tremula.transforms.checks import PASSED
 from tremula.transforms.coefficients import STEADY, Coefficients
 from tremula.transforms.layout import Life
+from tremula.transforms.schedule import refs_in
 from tremula.transforms.step import Step, written_by
 
 
@@ -30,10 +31,11 @@ class Runner:
         self.step, self.state, self._coefficients = step, state, coefficients
         self._plan = plan = step.layout.plan
         self._agreement, self._folder = Agreement(plan), folder_for(plan.tuning)
-        self.kernels = Kernels(step.runs, plan.tuning, Cache(self._folder), self._agreement)
+        self.kernels = BackendSwitch(step.runs, plan.tuning, Cache(self._folder), self._agreement)
         self._streams = Streams(step, to_host=not state.borrows)
         slots = step.layout.slots
         early = written_by(step.input_check, step.layout) if step.input_check else []
+        self._checked = {r.key for r in refs_in(step.input_check.body if step.input_check else ())}
         self._early_checks = [key for key in early if key.kind == "check"]
         self._late_checks = [key for key in step.written if key.kind == "check"]
         self._changing = [key for key in step.written if key.kind in KINDS]
@@ -68,9 +70,10 @@ class Runner:
             self._arena = self._new_arena()
         with without_autograd():
             state.copy_in(binding.mirrored)
-            call = self._accept(inputs, binding, watch)
-            before = self._snapshot(binding) if self._late_checks else {}
+            # Read before the ranks meet, after which a quick one may already advance them.
             start, self._done.value = (state.micro_batches, state.updates), 0
+            call = self._accept(inputs, binding, watch, start)
+            before = self._snapshot(binding) if self._late_checks else {}
             try:
                 with self._arena:
                     binding.run(call, self._done, watch)
@@ -103,12 +106,16 @@ class Runner:
 
     def _new_arena(self) -> contextlib.AbstractContextManager[None]:
         # Whoever shards tensors, or moves them off chip, wants the memory back.
-        if any(slot.off_chip or slot.whole for slot in self.step.layout.slots.values()):
+        if any(slot.off_chip or slot.sharded for slot in self.step.layout.slots.values()):
             return contextlib.nullcontext()
         return arena_for(self.step.graphs_on_cpu(), Cache(self._folder))
 
     def _accept(
-        self, inputs: Sequence[Tensor], binding: Binding, watch: Watch | None
+        self,
+        inputs: Sequence[Tensor],
+        binding: Binding,
+        watch: Watch | None,
+        counts: tuple[int, int],
     ) -> dict[Key, Tensor]:
         """The call's own tensors, if all processes' inputs are good."""
         state, error, call = self.state, None, {}
@@ -120,14 +127,17 @@ class Runner:
             error = bad_input
         shared_seed = self._raise_together(error, state.seed)
         self._streams.add_outputs(call)
-        counts = (state.micro_batches, state.updates)
         return call | self._streams.scalars(state.seed, shared_seed, *counts, self._coefficients)
 
     def _check_inputs(
         self, call: Mapping[Key, Tensor], binding: Binding, watch: Watch | None
     ) -> InputError | None:
         slots, binding.input_check.watch = self.step.layout.slots, watch
-        whole = {key: x.flatten(0, 1).to(slots[key].device) for key, x in call.items()}
+        whole = {
+            key: x.flatten(0, 1).to(slots[key].device)
+            for key, x in call.items()
+            if key in self._checked
+        }
         binding.input_check.run(whole, 1, ctypes.c_int64())
         return self._failure(self._early_checks)
 
@@ -141,9 +151,12 @@ class Runner:
         return None
 
     def _raise_together(self, error: InputError | None, seed: int) -> int:
-        """Raise in every process if any has an error. Returns the first process's seed."""
+        """Raise in every rank if any has an error. Returns the first rank's seed."""
         if not self._agreement.alone:
-            own = (self._plan.process_index + 1) * (error is not None)
+            error = team.meet(
+                error, lambda errors: [next(filter(None, errors), None)] * len(errors)
+            )
+            own = (self._agreement.process + 1) * (error is not None)
             failed, seed = self._agreement.maximum([own, self._agreement.from_first(seed % 2**63)])
             if failed and error is None:
                 error = InputError(f"Process {failed - 1} was given bad data: see its error.")

@@ -1,28 +1,27 @@
 """State: weights, buffers, optimiser state and counters, under any number of executables."""
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tremula._torch import collectives
 from tremula.cache import folder_for
 from tremula.errors import InputError
 from tremula.graph import Key, Spec
 from tremula.plan import Plan
-from tremula.runtime import off_chip
+from tremula.runtime import off_chip, team
 from tremula.runtime.interrupts import DeferredInterrupt
-from tremula.runtime.lending import Gather
-from tremula.transforms import shard
+from tremula.runtime.meeting import GatherOnRequest
+from tremula.runtime.pieces import Piece, Store
 from tremula.transforms.layout import DYNAMIC_SCALE, Given, Slot
 
 KINDS = ("state", "optimizer", "accumulator", DYNAMIC_SCALE.kind)
 """The slots that a State holds. Accumulators are zero between calls, so they can be shared."""
-_CPU = torch.device("cpu")
+Derived = weakref.WeakValueDictionary[Key, Tensor]
 
 
 @contextlib.contextmanager
@@ -33,7 +32,7 @@ def plain_tensors() -> Iterator[None]:
 
 
 class State:
-    """It holds each tensor once, in the form that the last executable to run needed.
+    """It holds each tensor once for each rank, in the form that the last executable to run needed.
 
     With ``borrow`` it works in the caller's own tensors, and results stay on their device.
     Otherwise it works in copies, and results come to the host.
@@ -47,18 +46,16 @@ class State:
         """How many have drawn random numbers from the seed."""
         self.updates = 0
         self.borrows = borrow
-        self.tensors: dict[Key, Tensor] = {}
-        self.slots: dict[Key, Slot] = {}
-        self.derived: weakref.WeakValueDictionary[Key, Tensor] = weakref.WeakValueDictionary()
-        """What executables have made from unchanging weights, such as their packed forms."""
+        self._store = Store()
+        self.tensors, self.slots = self._store.tensors, self._store.slots
+        self._derived: dict[int, Derived] = defaultdict(weakref.WeakValueDictionary)
         self.edition = 0
         """Grows when a tensor is replaced, or what was derived is out of date."""
         self.changing: set[Key] = set()
         self._sources: set[Key] = set()  # Of what is derived.
         self._settled: set[Key] = set()
         self._borrowed: dict[Key, Tensor] = {}
-        self._gathers: dict[Key, Gather] = {}
-        self._plan: Plan | None = None
+        self._gather: GatherOnRequest | None = None
         named = {Key("state", name): x for name, x in weights.items()}
         if borrow:
             self.borrow(named)
@@ -82,18 +79,30 @@ class State:
         self._outdate(tensors)
         self.edition += 1
 
+    def share(self, tensors: Mapping[Key, Tensor], steady: bool = False) -> None:
+        """Like ``borrow``, for tensors that are only read. One whose form would not do is copied
+        once, and let go."""
+        self.borrow(tensors, steady)
+        for key in tensors:
+            del self._borrowed[key]
+
+    def plain(self, key: Key) -> Tensor | None:
+        """The stored tensor itself, if it is whole, on chip, and the same for all replicas."""
+        slot = self.slots[key]
+        return None if slot.part or slot.per_replica or slot.off_chip else self.tensors[key]
+
     def forget(self, keys: Iterable[Key]) -> None:
         """Let go of tensors that no executable will use again."""
         for key in list(keys):
-            for table in (self.tensors, self.slots, self._borrowed, self._gathers):
-                table.pop(key, None)
+            self._store.drop(key)
+            self._borrowed.pop(key, None)
             self._settled.discard(key)
         self.edition += 1
 
     # For the host
 
     def read(self, key: Key) -> Tensor:
-        """A copy on the host, as the first replica has it. For a shard, a collective."""
+        """A copy on the host, as the first replica has it. Other processes may have to answer."""
         with plain_tensors():
             x = self._borrowed[key] if key in self._borrowed else self._get(key)
             copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
@@ -112,20 +121,21 @@ class State:
                 )
         with plain_tensors(), DeferredInterrupt():
             for key, x in tensors.items():
-                self._put(key, x.detach())
+                self._store.put(key, x.detach())
             self.copy_out(self.mirrored(tensors))
             self._outdate(tensors)
 
     def leave_devices(self) -> None:
         """Move to the host. An executable's next call brings back what it needs."""
         with plain_tensors():
-            for key, slot in self.slots.items():
-                if not slot.off_chip and slot.device.type != "cpu":
-                    self.tensors[key] = self.tensors[key].to(_CPU)
-                    self.slots[key] = replace(slot, device=_CPU)
-                    self.edition += 1
+            self.edition += self._store.leave_devices()
 
     # For executables
+
+    @property
+    def derived(self) -> Derived:
+        """What this rank has made from unchanging weights, such as their packed forms."""
+        return self._derived[team.index()]
 
     def given(self) -> Given:
         strides = {
@@ -137,17 +147,8 @@ class State:
         return Given(strides, frozenset(self.changing))
 
     def bind(self, slots: Mapping[Key, Slot], plan: Plan) -> dict[Key, Tensor]:
-        """The tensors for ``slots``, rearranged where they must be. New ones hold zeros."""
-        found = {k: x for k, slot in slots.items() if (x := self._alias(k, slot)) is not None}
-        wanted = {key: slot for key, slot in slots.items() if key not in found}
-        mapped = off_chip.allocate_mapped(wanted, folder_for(plan.tuning))
-        self._settled.update(slots)
-        self.edition += bool(wanted)
-        for key, slot in wanted.items():
-            new = found[key] = mapped[key] if slot.mapped else off_chip.allocate(slot)
-            with DeferredInterrupt():
-                self._move(key, new, slot, plan)
-        return found
+        """A rank's tensors for ``slots``, rearranged where they must be. New ones hold zeros."""
+        return team.meet(slots, lambda ranks: self._bind(ranks, plan))
 
     def declare(self, written: Collection[Key], sources: Collection[Key]) -> None:
         """An executable changes ``written``, and derives values from ``sources``."""
@@ -157,11 +158,12 @@ class State:
 
     def mirrored(self, keys: Iterable[Key]) -> list[Key]:
         """The borrowed ones whose form would not do, and so have a working copy."""
-        return [k for k in keys if self._borrowed.get(k, self.tensors[k]) is not self.tensors[k]]
+        borrowed = (key for key in keys if key in self._borrowed)
+        return [k for k in borrowed if any(x is not self._borrowed[k] for _, x in self._store[k])]
 
     def copy_in(self, mirrored: Iterable[Key]) -> None:
         for key in mirrored:
-            self._put(key, self._borrowed[key])
+            self._store.put(key, self._borrowed[key])
 
     def copy_out(self, mirrored: Iterable[Key]) -> None:
         for key in mirrored:
@@ -170,65 +172,76 @@ class State:
 
     def evict(self, keys: Iterable[Key]) -> None:
         """Let the off-chip tensors among ``keys`` leave memory."""
-        for key in keys:
-            if self.slots[key].mapped:
-                off_chip.evict(self.tensors[key])
+        self._store.evict(keys)
 
     def _hold(self, key: Key, x: Tensor) -> None:
-        self.tensors[key], self.slots[key] = x, Slot(Spec.of(x), x.device)
+        self._store[key] = [Piece(Slot(Spec.of(x), x.device), x)]
 
     def _outdate(self, keys: Iterable[Key]) -> None:
         if not self._sources.isdisjoint(keys):
-            self.derived.clear()
+            self._derived.clear()
             self._sources.clear()
             self.edition += 1
 
-    def _alias(self, key: Key, slot: Slot) -> Tensor | None:
-        """The stored tensor, if it can serve as ``slot``."""
-        if (held := self.slots.get(key)) is None or held == slot:
-            return self.tensors.get(key)
-        x = self.tensors[key]
-        if held.per_replica != slot.per_replica:
-            x = x[0] if held.per_replica else x[None]
-        return x if replace(held, spec=Spec.of(x), per_replica=slot.per_replica) == slot else None
+    def _bind(self, ranks: Sequence[Mapping[Key, Slot]], plan: Plan) -> list[dict[Key, Tensor]]:
+        found = {key: self._aliases(key, [slots[key] for slots in ranks]) for key in ranks[0]}
+        wanted = [{key: slots[key] for key in slots if not found[key]} for slots in ranks]
+        mapped = [off_chip.allocate_mapped(slots, folder_for(plan.tuning)) for slots in wanted]
+        self._settled.update(found)
+        self.edition += bool(wanted[0])
+        for key in wanted[0]:
+            new = [
+                Piece(slots[key], files[key] if key in files else off_chip.allocate(slots[key]))
+                for slots, files in zip(wanted, mapped, strict=True)
+            ]
+            with DeferredInterrupt():
+                self._move(key, new)
+            found[key] = [piece.tensor for piece in new]
+        return [{key: found[key][rank] for key in found} for rank in range(len(ranks))]
 
-    def _move(self, key: Key, new: Tensor, slot: Slot, plan: Plan) -> None:
-        held, old = self.slots.get(key), None
-        if held is None:
-            if not slot.mapped:
-                new.zero_()
-        elif (held.spec.shape, held.whole) == (slot.spec.shape, slot.whole):
-            new.copy_(self._borrowed.get(key, self.tensors[key]))
+    def _aliases(self, key: Key, slots: Sequence[Slot]) -> list[Tensor]:
+        """The stored tensors if they can serve as ``slots``, and otherwise none."""
+        pieces, found = self._store[key], []
+        # Fewer ranks may use the first ones' copies, unless that would leave the others behind.
+        if len(pieces) < len(slots) or (len(pieces) > len(slots) and slots[0].written):
+            return []
+        for (held, x), slot in zip(pieces, slots, strict=False):
+            if held.per_replica != slot.per_replica:
+                x = x[0] if held.per_replica else x[None]
+                held = replace(held, spec=Spec.of(x), per_replica=slot.per_replica)
+            if held != slot and replace(held, spec=Spec.of(x)) != slot:
+                return []
+            found.append(x)
+        return found
+
+    def _move(self, key: Key, new: Sequence[Piece]) -> None:
+        def forms(pieces: Sequence[Piece]) -> list[object]:
+            return [(slot.spec.shape, slot.part) for slot, _ in pieces]
+
+        old, whole = self._store[key], None
+        if not old or key.kind == "accumulator":
+            for piece in (piece for piece in new if not piece.slot.mapped):
+                piece.tensor.zero_()
+        elif key in self._borrowed:
+            whole = self._borrowed[key]
+        elif forms(old) == forms(new):
+            for source, target in zip(old, new, strict=True):
+                target.tensor.copy_(source.ready())
         else:
-            old = self._borrowed[key] if key in self._borrowed else self._get(key)
-        self.tensors[key], self.slots[key] = new, slot
-        if slot.whole is not None:
-            self._plan = plan
-            this = weakref.proxy(self)  # No cycle, so that a dropped model is freed at once.
-            self._gathers[key] = Gather(functools.partial(State._gather, this, key, plan.processes))
-        if old is not None:
-            self._put(key, old)
+            whole = self._get(key)
+        self._store[key] = new
+        if whole is not None:
+            self._store.put(key, whole)
+        if any(slot.part for slot, _ in (*old, *new)):  # The same name now means other rows.
+            self._outdate([key])
+        if self._store.spread and self._gather is None:
+            self._gather = GatherOnRequest(self._store.gather)
+            weakref.finalize(self, self._store.abandon).atexit = False
         self.evict([key])
-
-    def _gather(self, key: Key, processes: int) -> Tensor:
-        return collectives.all_gather(self.tensors[key].to(self.slots[key].device), processes)
 
     def _get(self, key: Key) -> Tensor:
-        slot, x = self.slots[key], self._ready(key)
-        if slot.whole is not None:
-            x = shard.unflatten(self._gathers[key](), slot.whole)
-        return x[0] if slot.per_replica else x
-
-    def _put(self, key: Key, x: Tensor) -> None:
-        if (whole := self.slots[key].whole) is not None:
-            assert self._plan is not None
-            x = shard.split(x, whole, self._plan.processes)[self._plan.process_index]
-        self._ready(key).copy_(x)
-        self.evict([key])
-
-    def _ready(self, key: Key) -> Tensor:
-        """A GPU may still be copying to or from pinned memory."""
-        slot = self.slots[key]
-        if slot.off_chip and slot.device.type == "cuda" and torch.cuda.is_initialized():
-            torch.cuda.synchronize(slot.device)
-        return self.tensors[key]
+        found = self._store.get(key)
+        if isinstance(found, int):
+            assert self._gather is not None
+            return self._gather(found)
+        return found

@@ -1,15 +1,15 @@
 """What the engine made of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tremula.runtime.kernels import Kernels
+from tremula.runtime.backend_switch import BackendSwitch
 from tremula.transforms.step import Step
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where this process keeps one tensor."""
+    """Where this process's first replica has one tensor, and how much of it."""
 
     device: str
     nbytes: int
@@ -32,7 +32,7 @@ class Summary:
     segments: int
     recomputed_segments: int
     devices: tuple[str, ...]
-    """The real device of each segment."""
+    """The real device of each segment, for each set of replicas that has devices of its own."""
     kernels: Mapping[str, int]
     """The rows of the kernel registry that run, each with the number of places where it does."""
     compiling_gains: bool
@@ -59,14 +59,14 @@ class Summary:
         return text
 
 
-def summarise(step: Step, kernels: Kernels) -> Summary:
+def summarise(steps: Sequence[Step], kernels: BackendSwitch) -> Summary:
+    """``steps`` has one for each rank."""
+    step = steps[0]
     segments = step.layout.segments
 
     def placements(kind: str) -> dict:
         return {
-            key.name: Placement(
-                str(slot.device), slot.spec.nbytes, slot.off_chip, slot.whole is not None
-            )
+            key.name: Placement(str(slot.device), slot.spec.nbytes, slot.off_chip, slot.sharded)
             for key, slot in step.layout.slots.items()
             if key.kind == kind
         }
@@ -79,7 +79,7 @@ def summarise(step: Step, kernels: Kernels) -> Summary:
         overlapped=step.overlap,
         segments=len(segments),
         recomputed_segments=sum(segment.recompute for segment in segments),
-        devices=tuple(map(str, step.layout.devices)),
+        devices=tuple(str(device) for each in steps for device in each.layout.devices),
         kernels=kernels.rows(),
         compiling_gains=kernels.gains,
         compile_seconds=kernels.compile_seconds,

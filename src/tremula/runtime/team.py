@@ -12,16 +12,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tremula.errors import DeviceError
 from tremula.runtime.interrupts import DeferredInterrupt
 
 Result = TypeVar("Result")
 _member: contextvars.ContextVar["tuple[Team, int] | None"] = contextvars.ContextVar(
     "member", default=None
 )
-
-
-class _Abandoned(Exception):
-    """Another rank will never come to the meeting. It has its own error."""
 
 
 @dataclass
@@ -37,12 +34,13 @@ class Team:
         self._threads = [ThreadPoolExecutor(1, f"tremula rank {index}") for index in range(size)]
         self._turn = threading.Condition(threading.RLock())
         self._meeting, self._complete = _Meeting(), True
+        self._first_to_fail: int | None = None
 
     def run(self, job: Callable[[int], Result]) -> list[Result]:
         """``job(index)`` for every rank. Ctrl-C waits for them, so that they stay in step."""
         if self.size == 1:
             return [job(0)]
-        self._meeting, self._complete = _Meeting(), True
+        self._meeting, self._complete, self._first_to_fail = _Meeting(), True, None
         with DeferredInterrupt():
             futures = [
                 thread.submit(contextvars.copy_context().run, self._work, job, index)
@@ -53,9 +51,8 @@ class Team:
             finally:  # After a second Ctrl-C, the ranks stop at their next meeting.
                 self._break_up()
                 wait(futures)
-        for error in (future.exception() for future in futures):
-            if error is not None and not isinstance(error, _Abandoned):
-                raise error
+        if self._first_to_fail is not None:  # The others' errors follow from this one.
+            futures[self._first_to_fail].result()
         return [future.result() for future in futures]
 
     def _work(self, job: Callable[[int], Result], index: int) -> Result:
@@ -63,8 +60,22 @@ class Team:
         with self._turn:
             try:
                 return job(index)
+            except BaseException:
+                if self._first_to_fail is None:
+                    self._first_to_fail = index
+                raise
             finally:
                 self._break_up()
+
+    @contextlib.contextmanager
+    def _released(self) -> Iterator[None]:
+        meet(None, list)
+        self._turn.release()
+        try:
+            yield
+        finally:
+            self._turn.acquire()
+        meet(None, list)
 
     def _break_up(self) -> None:
         with self._turn:
@@ -81,7 +92,7 @@ class Team:
                 self._turn.notify_all()
             self._turn.wait_for(lambda: meeting.results is not None or not self._complete)
         if meeting.results is None:
-            raise _Abandoned
+            raise DeviceError("The replicas on another device have stopped.")
         return meeting.results[index]
 
 
@@ -90,20 +101,19 @@ def current() -> Team | None:
     return member[0] if member else None
 
 
+def index() -> int:
+    """This rank's place in its process."""
+    member = _member.get()
+    return member[1] if member else 0
+
+
 def meet(x: Any, settle: Callable[[list[Any]], list[Result]]) -> Result:
     """Every rank of the process brings a value. ``settle`` runs once, and has a result for each."""
     member = _member.get()
     return member[0]._meet(member[1], x, settle) if member else settle([x])[0]
 
 
-@contextlib.contextmanager
-def side_by_side() -> Iterator[None]:
-    """Let the other ranks run meanwhile."""
+def side_by_side() -> contextlib.AbstractContextManager[None]:
+    """The ranks enter together, run at the same time, and leave together."""
     team = current()
-    if team is not None:
-        team._turn.release()
-    try:
-        yield
-    finally:
-        if team is not None:
-            team._turn.acquire()
+    return team._released() if team else contextlib.nullcontext()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tremula.graph import Key, Spec, value
-from tremula.plan import Grouping, Keep
+from tremula.plan import Keep
 from tremula.program import LOSS, RANDOM
 from tremula.transforms.calls import Passes, differentiate, laid_out_as
 from tremula.transforms.coefficients import STEADY
@@ -135,21 +135,15 @@ class SegmentPass:
             with self._builder.tracer.noting(Origin.SNAPSHOT):
                 x = x.clone()
         if key.kind == "input":
-            grouping = self._layout.input_grouping(key.name)
-            return lanes.from_grid(self._for_replicas(x, grouping, range(lanes.replicas)))
+            groups = map(self._layout.input_grouping(key.name).group_of, range(lanes.replicas))
+            return lanes.from_groups(x, [*groups])
         x = self._leaf(key, x)
         if key.name in program.groups:
-            grouping = program.groups[key.name]
-            return lanes.from_grid(self._for_replicas(x[None], grouping, lanes.replica_ids))
+            groups = map(program.groups[key.name].group_of, lanes.replica_ids)
+            return lanes.from_groups(
+                x[None], [*map(self._layout.parts[key.name].rows.index, groups)]
+            )
         return lanes.from_grid(x[None]) if self._layout.slots[key].per_replica else x
-
-    def _for_replicas(self, x: Tensor, grouping: Grouping, replicas: range) -> Tensor:
-        """From a second axis of groups to one of replicas, or of one if they all share."""
-        groups = [grouping.group_of(replica) for replica in replicas]
-        if len(set(groups)) == 1 or groups == list(range(groups[0], groups[0] + len(groups))):
-            count = len(set(groups))
-            return x if count == x.shape[1] else x.narrow(1, groups[0], count)
-        return torch.stack([x[:, group] for group in groups], 1)
 
     def _leaf(self, key: Key, x: Tensor) -> Tensor:
         if key not in self._segment.differentiated:

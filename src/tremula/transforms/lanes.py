@@ -1,6 +1,6 @@
 """Lanes: several micro-batches and replicas, computed at once along a leading axis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ def laned_in(values: Any) -> list[Laned]:
 
 @dataclass(frozen=True)
 class Lanes:
-    """Lane ``i * replicas + r`` is micro-batch ``i`` of this process's replica ``r``."""
+    """Lane ``i * replicas + r`` is micro-batch ``i`` of this rank's replica ``r``."""
 
     width: int
     replicas: int = 1
@@ -50,7 +50,7 @@ class Lanes:
 
     @property
     def replica_ids(self) -> range:
-        """This process's replicas, numbered over all processes."""
+        """This rank's replicas, numbered over all ranks."""
         return range(self.process_index * self.replicas, (self.process_index + 1) * self.replicas)
 
     def wrap(self, x: Tensor) -> Value:
@@ -66,6 +66,13 @@ class Lanes:
         if x.shape[:2] == (1, 1):
             return x.reshape(x.shape[2:])
         return Laned(x.expand(self.width, self.replicas, *x.shape[2:]).flatten(0, 1))
+
+    def from_groups(self, x: Tensor, groups: Sequence[int]) -> Value:
+        """From ``[width or 1, groups, ...]``, given the group of each replica."""
+        first, count = groups[0], len(set(groups))
+        if count > 1 and [*groups] != [*range(first, first + count)]:
+            return self.from_grid(torch.stack([x[:, group] for group in groups], 1))
+        return self.from_grid(x if count == x.shape[1] else x.narrow(1, first, count))
 
     def to_grid(self, x: Value) -> Tensor:
         """To ``[width, replicas, ...]``."""

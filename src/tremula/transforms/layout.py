@@ -15,7 +15,7 @@ from tremula.program import RANDOM, Program
 from tremula.transforms.coefficients import PER_STEP, STEADY, Coefficients
 from tremula.transforms.cut import Segment
 from tremula.transforms.lanes import Lanes
-from tremula.transforms.shard import shard_length
+from tremula.transforms.parts import Part
 
 PROGRESS = Key("progress")
 """For a running mean: 1 / n in the n-th chunk of an update."""
@@ -44,10 +44,20 @@ class Slot:
     device: torch.device
     life: Life = Life.STORED
     off_chip: bool = False
-    whole: Spec | None = None
-    """Set when the slot holds only this process's shard."""
+    part: Part | None = None
+    """Set when this rank stores only some of the tensor."""
     per_replica: bool = False
-    """The first axis is this process's replicas."""
+    """The first axis is this rank's replicas."""
+    written: bool = field(default=True, compare=False)
+    """Whether a call may change it."""
+
+    @property
+    def whole(self) -> Spec | None:
+        return self.part.whole if self.part else None
+
+    @property
+    def sharded(self) -> bool:
+        return self.part is not None and self.part.sharded
 
     @property
     def host_shape(self) -> tuple[int, ...]:
@@ -89,9 +99,9 @@ class Layout:
         self.lanes = Lanes(width, plan.replicas, plan.processes, plan.process_index)
         self.slots: dict[Key, Slot] = {}
         self.whole: dict[str, Spec] = {}
-        """Each state tensor's full shape, and the strides that it is stored with."""
-        self.sharded: set[str] = set()
-        """The weights that each process updates only its own shard of."""
+        """Each state tensor as this rank computes with it: not sharded, but only its groups."""
+        self.parts: dict[str, Part] = {}
+        """What this rank updates of each."""
         self.group_index: dict[str, int] = {}
         self.accumulators: dict[str, list[Key]] = {}
         self.coefficients: Coefficients | None = None
@@ -143,7 +153,7 @@ class Layout:
                 self.add(key, Spec((), torch.int64))
 
     def _add_state(self, name: str) -> None:
-        program, key = self.program, Key("state", name)
+        program, plan, key = self.program, self.plan, Key("state", name)
         spec = program.state[name]
         if name in program.groups:
             if name in program.written:
@@ -151,20 +161,23 @@ class Layout:
                     f"{name} has a value for each group of replicas, so forward() cannot change "
                     "it. Keep the changing value in a buffer, which each replica has its own of."
                 )
-            groups = program.groups[name].count(self.plan.total_replicas)
+            groups = program.groups[name].count(plan.total_replicas)
             spec = Spec((groups, *spec.shape), spec.dtype)
         elif name in self.given.strides:
             spec = replace(spec, strides=self.given.strides[name])
         elif self._is_image_kernel(key):
             strides = torch.empty(spec.shape, device="meta", memory_format=torch.channels_last)
             spec = replace(spec, strides=Spec.of(strides).strides)
-        self.whole[name] = spec
+        place = plan.replicas, plan.processes, plan.process_index
+        self.parts[name] = Part(spec, program.groups.get(name), *place)
+        self.whole[name] = self.parts[name].held
         if name in program.written and name not in program.trainable:
             shape = (self.lanes.replicas, *spec.shape)
             self.slots[key] = Slot(Spec(shape, spec.dtype), self.home(key), per_replica=True)
             return
-        location = self.plan.weight_location
-        self.slots[key] = self._placed(name, spec.dtype, location, self._shards(name, location))
+        location = plan.weight_location
+        slot = self._placed(name, spec.dtype, location, self._part(name, location))
+        self.slots[key] = replace(slot, written=name in program.trainable)
 
     def _is_image_kernel(self, key: Key) -> bool:
         """Whether a weight is only ever a 2-D convolution's, which wants its channels last."""
@@ -174,28 +187,21 @@ class Layout:
         users = {u for view in descendants([node], is_view) for u in view.users if not is_view(u)}
         return all(user.target is torch.ops.aten.convolution.default for user in users)
 
-    def _shards(self, name: str, location: Location) -> bool:
-        """Replicas in one process share one copy of the state, so only processes shard it."""
-        location = location.of(name)
-        return (
-            location.sharded
-            and self.plan.processes > 1
-            and self.whole[name].numel >= location.min_elements_sharded
-            and name not in self.program.groups
-            and name not in self.program.written
-        )
+    def _part(self, name: str, location: Location) -> Part:
+        """Replicas in one rank share one copy of the state, so only ranks shard it."""
+        location, part = location.of(name), replace(self.parts[name], shards=Grouping())
+        large = self.program.state[name].numel >= max(location.min_elements_sharded, 1)
+        shards = location.sharded and large and name not in self.program.written
+        return part.sharded_over(location.domain) if shards else part
 
-    def _placed(
-        self, name: str, dtype: torch.dtype | None, location: Location, sharded: bool
-    ) -> Slot:
+    def _placed(self, name: str, dtype: torch.dtype | None, location: Location, part: Part) -> Slot:
         location = location.of(name)
-        whole = replace(self.whole[name], dtype=dtype or self.whole[name].dtype)
-        shard = Spec((shard_length(whole, self.plan.processes),), whole.dtype)
+        part = replace(part, whole=replace(part.whole, dtype=dtype or part.whole.dtype))
         return Slot(
-            shard if sharded else whole,
+            part.stored,
             self.home(Key("state", name)),
-            off_chip=location.off_chip and whole.numel >= location.min_elements_off_chip,
-            whole=whole if sharded else None,
+            off_chip=location.off_chip and part.whole.numel >= location.min_elements_off_chip,
+            part=part if part.pieces > 1 else None,
         )
 
     def add_optimizer(self, coefficients: Coefficients) -> None:
@@ -220,12 +226,17 @@ class Layout:
             if isinstance(optimizer.rule, Gradients):
                 home = self.home(Key("state", name))
                 self.slots[Key("gradient", name)] = Slot(self.whole[name], home, Life.CALL)
-            elif any(self._shards(name, location) for location in locations):
-                self.sharded.add(name)
+            elif shards := {part for at in locations if (part := self._part(name, at)).sharded}:
+                if len(shards) > 1:
+                    raise PlanError(
+                        f"{name}, its optimiser state and its accumulator are sharded over "
+                        "different replicas. Give them all the same sharding domain."
+                    )
+                self.parts[name] = shards.pop()
             slots = optim.implementation(optimizer.rule).slots(optimizer.rule, self.group(name))
             for slot, kind in slots.items():
                 self.slots[Key("optimizer", (name, slot))] = self._placed(
-                    name, kind.dtype, plan.optimizer_location, name in self.sharded
+                    name, kind.dtype, plan.optimizer_location, self.parts[name]
                 )
 
     def add_accumulators(self) -> None:
@@ -242,8 +253,9 @@ class Layout:
             if plan.accumulation == 1:  # The gradient only waits here, so do not round it.
                 dtype = at_least_float(self.whole[name].dtype)
                 if (waits := plan.optimizer_location.of(name)).off_chip:  # For the optimiser.
-                    location = replace(waits, sharded=location.of(name).sharded)
-            slot = self._placed(name, dtype, location, self._shards(name, location))
+                    own = location.of(name)
+                    location = replace(waits, sharded=own.sharded, domain=own.domain)
+            slot = self._placed(name, dtype, location, self._part(name, location))
             for segment, device in zip(self.segments, self.devices, strict=True):
                 key = Key("accumulator", (name, segment.stage))
                 if Key("state", name) in segment.differentiated and key not in self.slots:

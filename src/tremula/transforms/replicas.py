@@ -6,56 +6,55 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula._torch import collectives
 from tremula.graph import value
-from tremula.ops import primitives
+from tremula.ops import exchange, primitives
 from tremula.plan import Grouping
 from tremula.transforms.lanes import Lanes, Value, unwrap
 
 
-class _GatherProcesses(torch.autograd.Function):
+class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, processes: int) -> Tensor:
-        context.processes = processes
-        return collectives.all_gather(x, processes)
+    def forward(context: Any, x: Tensor, ranks: Grouping) -> Tensor:
+        context.ranks = ranks
+        return exchange.all_gather(x, ranks)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return collectives.reduce_scatter(gradient, context.processes), None
+        return exchange.reduce_scatter(gradient, context.ranks), None
 
 
-class _SumProcesses(torch.autograd.Function):
+class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        return collectives.all_reduce(x)
+    def forward(context: Any, x: Tensor, ranks: Grouping) -> Tensor:
+        context.ranks = ranks
+        return exchange.all_reduce(x, ranks)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return collectives.all_reduce(gradient)
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return exchange.all_reduce(gradient, context.ranks), None
 
 
 def _gather_replicas(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
-    x, size, stride = a.values()
-    grouping = Grouping(size, stride)
-    by_replica = lanes.to_grid(x).transpose(0, 1)
-    first = lanes.replica_ids.start
-    if lanes.replicas % (size * stride):  # Groups reach into other processes.
-        by_replica, first = _GatherProcesses.apply(by_replica, lanes.processes), 0
-    members = [
-        [r for r in range(len(by_replica)) if grouping.group_of(first + r) == group]
-        for group in map(grouping.group_of, lanes.replica_ids)
-    ]
+    grouping, each = Grouping(a["size"], a["stride"]), lanes.replicas
+    ranks, by_replica = grouping.across(each), lanes.to_grid(a["x"]).transpose(0, 1)
+    if ranks.size > 1:
+        by_replica = _Gather.apply(by_replica, ranks)
+    present = [rank * each + r for rank in ranks.members(lanes.process_index) for r in range(each)]
+    members = [[*map(present.index, grouping.members(replica))] for replica in lanes.replica_ids]
     gathered = by_replica[torch.tensor(members).to(by_replica.device)]
     return lanes.from_grid(gathered.movedim(2, 0))
 
 
 def _sum_replicas(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
-    x, size, dtype = a["x"], a["size"], value(node).dtype
-    if size < lanes.replicas * lanes.processes:
+    (x, size, stride), each, dtype = a.values(), lanes.replicas, value(node).dtype
+    if stride % each and (each % stride or size * stride % each):  # Ranks' groups do not line up.
         gathered = _gather_replicas(lanes, node, a)
         return lanes.map(lambda members: members.sum(0, dtype=dtype), gathered)
-    total = lanes.to_grid(x).sum(1, keepdim=True, dtype=dtype)
-    return lanes.from_grid(_SumProcesses.apply(total) if lanes.processes > 1 else total)
+    ranks, groups = Grouping(size, stride).across(each), min(each, stride)
+    total = lanes.to_grid(x).unflatten(1, (-1, groups)).sum(1, dtype=dtype)
+    if ranks.size > 1:
+        total = _Sum.apply(total, ranks)
+    return lanes.from_groups(total, [replica % groups for replica in range(each)])
 
 
 def _replica_index(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:

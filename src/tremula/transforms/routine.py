@@ -102,8 +102,9 @@ class Builder:
         dtype, plan = self.layout.slots[key].spec.dtype, self.layout.plan
         if not plan.stochastic_rounding or (x.dtype, dtype) != (torch.float32, torch.float16):
             return x.to(dtype)
-        # Processes that each round a shard must not share their noise.
-        own = plan.process_index if x.shape != self.layout.whole[_weight_of(key)].shape else None
+        # Ranks share their noise only if they round the same elements.
+        part = self.layout.parts[_weight_of(key)]
+        own = part.piece if part.pieces > 1 and x.shape == part.stored.shape else None
         stream = zlib.crc32(repr((key.kind, key.name, own)).encode())
         return random_bits.round_stochastically(x, self.load(self._rounding), stream)
 
@@ -111,11 +112,11 @@ class Builder:
         self.store(key, self.rounded(key, x))
 
     def whole_state(self, names: list[str]) -> dict[str, Tensor]:
-        """State tensors, gathered from the processes if they are sharded."""
+        """State tensors, gathered from other ranks if they are sharded."""
         layout = self.layout
         state = {name: self.load(Key("state", name)) for name in names}
-        shards = {n: x for n, x in state.items() if layout.slots[Key("state", n)].whole}
-        return state | shard.gather_shards(shards, layout.whole, layout.plan.processes)
+        shards = {n: x for n, x in state.items() if layout.slots[Key("state", n)].sharded}
+        return state | shard.gather(shards, layout.parts)
 
     def coefficients(self, weight: str) -> Mapping[str, Tensor]:
         group = self.layout.group_index[weight]

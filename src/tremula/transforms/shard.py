@@ -1,93 +1,67 @@
-"""Gradients and shards across processes, in buckets so that collectives are few.
-
-A shard is a slice of a tensor's memory, flat and padded with zeros to an equal length.
-"""
+"""Exchanges gradients and shards within groups of ranks, in buckets so that collectives are few."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tremula._torch import collectives
-from tremula.graph import Spec
+from tremula.ops import exchange
+from tremula.plan import Grouping
+from tremula.transforms.parts import Part
 
-Name = TypeVar("Name")
 _BUCKET_BYTES = 16 * 2**20
+Tensors = Mapping[str, Tensor]
 
 
-def _memory_order(spec: Spec) -> list[int]:
-    strides = spec.strides
-    axes = range(len(spec.shape))
-    return list(axes) if strides is None else sorted(axes, key=lambda axis: -strides[axis])
-
-
-def flatten(x: Tensor, spec: Spec) -> Tensor:
-    return x.permute(_memory_order(spec)).reshape(-1)
-
-
-def unflatten(flat: Tensor, spec: Spec) -> Tensor:
-    """The inverse of ``flatten``. Drops any padding."""
-    order = _memory_order(spec)
-    x = flat[: spec.numel].view([spec.shape[axis] for axis in order])
-    return x.permute([order.index(axis) for axis in range(len(order))])
-
-
-def shard_length(spec: Spec, processes: int) -> int:
-    return -(-spec.numel // processes)
-
-
-def split(x: Tensor, spec: Spec, processes: int) -> Tensor:
-    """Every process's shard, one in each row."""
-    padding = shard_length(spec, processes) * processes - spec.numel
-    flat = flatten(x, spec)
-    return (F.pad(flat, (0, padding)) if padding else flat).view(processes, -1)
-
-
-def _buckets(tensors: Mapping[Name, Tensor]) -> Iterator[dict[Name, Tensor]]:
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
-        bucket: dict[Name, Tensor] = {}
-        size = 0
-        for name, tensor in tensors.items():
-            if tensor.dtype == dtype:
-                bucket[name] = tensor
-                size += tensor.numel() * tensor.itemsize
+def _buckets(tensors: Tensors, ranks: Mapping[str, Grouping]) -> Iterator[list[str]]:
+    kinds = {name: (tensor.dtype, ranks[name]) for name, tensor in tensors.items()}
+    for kind in dict.fromkeys(kinds.values()):
+        bucket, size = [], 0
+        for name in (name for name in tensors if kinds[name] == kind):
+            bucket.append(name)
+            size += tensors[name].numel() * tensors[name].itemsize
             if size >= _BUCKET_BYTES:
                 yield bucket
-                bucket, size = {}, 0
+                bucket, size = [], 0
         if bucket:
             yield bucket
 
 
 def _exchange(
-    tensors: Mapping[Name, Tensor], collective: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[Name, Tensor]]:
+    tensors: Tensors,
+    ranks: Mapping[str, Grouping],
+    collective: Callable[[Tensor, Grouping], Tensor],
+) -> Iterator[tuple[str, Tensor]]:
     """Apply ``collective`` to tensors joined along their last axis, and part the result."""
-    for bucket in _buckets(tensors):
-        joined = collective(torch.cat(list(bucket.values()), -1))
-        parts = joined.split([tensor.shape[-1] for tensor in bucket.values()], -1)
-        yield from zip(bucket, parts, strict=True)
+    for bucket in _buckets(tensors, ranks):
+        joined = collective(torch.cat([tensors[name] for name in bucket], -1), ranks[bucket[0]])
+        results = joined.split([tensors[name].shape[-1] for name in bucket], -1)
+        yield from zip(bucket, results, strict=True)
 
 
-def reduce_whole(tensors: Mapping[Name, Tensor], specs: Mapping[Name, Spec]) -> dict[Name, Tensor]:
-    """Each tensor's sum over the processes."""
-    flat = {name: flatten(tensor, specs[name]) for name, tensor in tensors.items()}
-    sums = _exchange(flat, collectives.all_reduce)
-    return {name: unflatten(total, specs[name]) for name, total in sums}
+def reduce(gradients: Tensors, parts: Mapping[str, Part]) -> dict[str, Tensor]:
+    """Each one's sum over the ranks that share it, or this rank's shard of that sum."""
+    sharers = {name: parts[name].sharers for name in gradients}
+    shared = {name: g for name, g in gradients.items() if sharers[name].size > 1}
+    split = {n: parts[n].split(g) for n, g in shared.items() if parts[n].shards == sharers[n]}
+    flat = {name: parts[name].flatten(g) for name, g in shared.items() if name not in split}
+    sums = dict(gradients)
+    for name, total in _exchange(flat, sharers, exchange.all_reduce):
+        sums[name] = parts[name].shard_of(parts[name].unflatten(total))
+    for name, total in _exchange(split, sharers, exchange.reduce_scatter):
+        sums[name] = total.reshape(parts[name].stored.shape)
+    return sums
 
 
-def reduce_to_shards(
-    tensors: Mapping[Name, Tensor], specs: Mapping[Name, Spec], processes: int
-) -> dict[Name, Tensor]:
-    """This process's shard of each tensor's sum."""
-    rows = {name: split(tensor, specs[name], processes) for name, tensor in tensors.items()}
-    return dict(_exchange(rows, lambda x: collectives.reduce_scatter(x.flatten(), processes)))
+def gather(shards: Tensors, parts: Mapping[str, Part]) -> dict[str, Tensor]:
+    """What the shards are shards of."""
+    rows = {name: x.reshape(1, -1) for name, x in shards.items()}
+    ranks = {name: parts[name].shards for name in shards}
+    return {name: parts[name].join(x) for name, x in _exchange(rows, ranks, exchange.all_gather)}
 
 
-def gather_shards(
-    shards: Mapping[Name, Tensor], specs: Mapping[Name, Spec], processes: int
-) -> dict[Name, Tensor]:
-    """The whole tensors."""
-    rows = _exchange(shards, lambda x: collectives.all_gather(x, processes).view(processes, -1))
-    return {name: unflatten(x.reshape(-1), specs[name]) for name, x in rows}
+def add_up(terms: Tensors, parts: Mapping[str, Part]) -> dict[str, Tensor]:
+    """Each one's sum over the ranks that have the other shards of its weight."""
+    flat = {name: x.flatten() for name, x in terms.items()}
+    sums = _exchange(flat, {name: parts[name].shards for name in flat}, exchange.all_reduce)
+    return {name: total.view(terms[name].shape) for name, total in sums}

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from tremula import optim
-from tremula._torch import collectives
 from tremula.graph import Key
+from tremula.ops import exchange
 from tremula.optim.common import Operands, Step
-from tremula.plan import Optimizer, Reduction
+from tremula.plan import Gradients as NoUpdate
+from tremula.plan import Grouping, Optimizer, Reduction
 from tremula.transforms import shard
 from tremula.transforms.checks import PASSED
-from tremula.transforms.layout import DYNAMIC_SCALE, PROGRESS, Layout
+from tremula.transforms.layout import DYNAMIC_SCALE, GRADIENT_NORM, PROGRESS, Layout
 from tremula.transforms.routine import Builder
 
 GRADIENT_CHECK = Key("check", "gradients")
@@ -31,8 +32,8 @@ def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) 
     stage = layout.segments[segment].stage
     keys = {name: Key("accumulator", (name, stage)) for name in gradients}
     early = {n: g for n, g in gradients.items() if layout.accumulators[n]}
-    early = {n: g for n, g in early.items() if layout.slots[keys[n]].whole}
-    shards = shard.reduce_to_shards(early, layout.whole, plan.processes)
+    early = {n: g for n, g in early.items() if layout.slots[keys[n]].sharded}
+    shards = shard.reduce(early, layout.parts)
     for name, gradient in {**gradients, **shards}.items():
         key = keys[name]
         if not layout.accumulators[name]:
@@ -51,15 +52,8 @@ def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) 
 
 
 def reduce(builder: Builder, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Sum over the processes: the whole gradient, or this process's shard of it."""
-    layout, processes = builder.layout, builder.layout.plan.processes
-    if processes == 1:
-        return dict(gradients)
-    whole = {name: g for name, g in gradients.items() if name not in layout.sharded}
-    sharded = {name: g for name, g in gradients.items() if name in layout.sharded}
-    return shard.reduce_whole(whole, layout.whole) | shard.reduce_to_shards(
-        sharded, layout.whole, processes
-    )
+    """Sum over the ranks: the gradient, or this rank's shard of it."""
+    return shard.reduce(gradients, builder.layout.parts)
 
 
 def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | None]:
@@ -71,7 +65,7 @@ def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | No
             total = sum(map(builder.load_wide, keys[1:]), builder.load_wide(keys[0]))
             if plan.reduction is Reduction.RUNNING_MEAN:
                 total = total * (plan.accumulation * plan.replicas)
-            if layout.slots[keys[0]].whole:
+            if layout.slots[keys[0]].sharded:
                 reduced[name] = total
             else:
                 local[name] = total
@@ -80,16 +74,16 @@ def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | No
 
 def clear_accumulators(builder: Builder, names: Sequence[str]) -> None:
     for name in names:
-        for key in builder.layout.accumulators[name]:
+        for key in builder.layout.accumulators.get(name, ()):
             builder.store(key, torch.zeros_like(builder.load(key)))
 
 
 def _operands(builder: Builder, name: str, gradient: Tensor | None) -> Operands:
-    layout, plan, key = builder.layout, builder.layout.plan, Key("state", name)
+    layout, key = builder.layout, Key("state", name)
     rule, group = _optimizer(layout).rule, layout.group(name)
     weight = builder.load_wide(key)
-    if name in layout.sharded and layout.slots[key].whole is None:
-        weight = shard.split(weight, layout.whole[name], plan.processes)[plan.process_index]
+    if not layout.slots[key].sharded:
+        weight = layout.parts[name].shard_of(weight)
     state = {
         slot: builder.load_wide(Key("optimizer", (name, slot)))
         for slot in optim.implementation(rule).slots(rule, group)
@@ -112,9 +106,9 @@ def measure(builder: Builder, gradients: Gradients) -> Tensor | None:
         return None
     rule = optim.implementation(optimizer.rule)
     zero = torch.zeros((), device=builder.tracer.device)
-    whole, shards = [zero] * count, [zero] * count
+    by_pieces = {1: [zero] * count}
     for name, gradient in gradients.items():
-        totals = shards if name in layout.sharded else whole
+        totals = by_pieces.setdefault(layout.parts[name].pieces, [zero] * count)
         clipped = rule.clipped(optimizer.rule, _operands(builder, name, gradient))
         for index, clip in enumerate(optimizer.clips):
             if clip.weights is None or name in clip.weights:
@@ -125,9 +119,11 @@ def measure(builder: Builder, gradients: Gradients) -> Tensor | None:
             totals[-2] = totals[-2] + large.sum() - headroom.share * gradient.numel()
         if count > len(optimizer.clips):
             totals[-1] = totals[-1] + (clipped * 0).sum().float()
-    if layout.sharded.isdisjoint(gradients):
-        return torch.stack(whole)
-    return torch.stack(whole) + collectives.all_reduce(torch.stack(shards))
+    measures, ranks = torch.stack(by_pieces.pop(1)), layout.plan.processes
+    # A piece that several ranks have must count once.
+    if shares := [torch.stack(sums) * (pieces / ranks) for pieces, sums in by_pieces.items()]:
+        measures = measures + exchange.all_reduce(sum(shares[1:], shares[0]), Grouping(ranks))
+    return measures
 
 
 def _clip_factor(layout: Layout, name: str, factors: Sequence[Tensor]) -> Tensor | None:
@@ -150,9 +146,8 @@ def _trust_ratios(
                 squares[name] = [x.reshape(len(x), -1).sum(1).view(shape) for x in pair]
             else:
                 squares[name] = [x.sum() for x in pair]
-    if partial := [name for name in squares if name in layout.sharded]:
-        totals = collectives.all_reduce(torch.stack([x for n in partial for x in squares[n]]))
-        squares |= {name: [totals[2 * i], totals[2 * i + 1]] for i, name in enumerate(partial)}
+    partial = {n: torch.stack(pair) for n, pair in squares.items() if layout.parts[n].sharded}
+    squares |= {name: [*x.unbind()] for name, x in shard.add_up(partial, layout.parts).items()}
     return {
         name: trust(weight.sqrt(), direction.sqrt())
         for name, (weight, direction) in squares.items()
@@ -167,10 +162,11 @@ def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> No
     factors, finite = [], None
     if measures is not None:
         norms = measures.sqrt()
-        factors = [
-            torch.where(norms[index] > clip.limit, clip.limit / norms[index], 1.0)
-            for index, clip in enumerate(optimizer.clips)
-        ]
+        for index, clip in enumerate(optimizer.clips):
+            norm = norms[index] + clip.eps if clip.eps else norms[index]
+            factors.append(torch.where(norm > clip.limit, clip.limit / norm, 1.0))
+        if GRADIENT_NORM in layout.slots:
+            builder.store(GRADIENT_NORM, norms[0])
         finite = measures[-1] == 0 if optimizer.automatic_loss_scaling else None
 
     def unless_skipped(new: Tensor, old: Tensor) -> Tensor:
@@ -181,6 +177,11 @@ def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> No
         name: rule.step(optimizer.rule, operands[name], _clip_factor(layout, name, factors))
         for name in gradients
     }
+    if isinstance(optimizer.rule, NoUpdate):
+        for name, step in steps.items():
+            builder.store(Key("gradient", name), step.direction)
+        clear_accumulators(builder, list(steps))
+        return
     ratios = _trust_ratios(layout, operands, steps)
     shards = {}
     for name, step in steps.items():
@@ -192,11 +193,12 @@ def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> No
         for slot, new in state.items():
             new = unless_skipped(new, old.state[slot])
             builder.store_rounded(Key("optimizer", (name, slot)), new)
-        if name in layout.sharded and layout.slots[key].whole is None:
+        if layout.parts[name].sharded and not layout.slots[key].sharded:
             shards[name] = builder.rounded(key, weight)
         else:
             builder.store_rounded(key, weight)
-    for name, weight in shard.gather_shards(shards, layout.whole, layout.plan.processes).items():
+        clear_accumulators(builder, [name])
+    for name, weight in shard.gather(shards, layout.parts).items():
         builder.store(Key("state", name), weight)
 
 
