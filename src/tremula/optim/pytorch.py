@@ -51,8 +51,8 @@ def _average(state: Tensors, name: str, x: Tensor, c: Mapping[str, Tensor], suff
 
 
 def _sgd_coefficients(h: Hyper, step: np.ndarray) -> Scalars:
-    take = np.where(step == 1, 1.0, 1 - h["dampening"]) if h["dampening"] else 1.0
-    return {"keep": h["momentum"], "take": take}
+    """PyTorch does not dampen the first step, so with dampening that one is the caller's."""
+    return {"keep": h["momentum"], "take": 1 - h["dampening"]}
 
 
 def _sgd(g: Tensor, state: Tensors, c: Mapping[str, Tensor], on: Switches) -> Tensor:

@@ -1,0 +1,32 @@
+"""What ``tremula.compile`` must know of eager PyTorch's state: hooks, autocast and optimisers."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_HOOKS, _LATE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def have_gradient_hooks(tensors: Sequence[Tensor]) -> bool:
+    return any(map(_HOOKS, tensors)) or any(map(_LATE_HOOKS, tensors))
+
+
+def has_plain_step(optimizer: Optimizer) -> bool:
+    """Whether ``optimizer.step()`` does nothing besides what its class does."""
+    own = vars(optimizer).get("step")
+    return (own is None or hasattr(own, "_wrapped_by_lr_sched")) and not (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Schedulers warn if they find that the optimiser has not stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
