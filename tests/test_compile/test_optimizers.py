@@ -1,5 +1,6 @@
 import copy
 import inspect
+import math
 import warnings
 
 import pytest
@@ -32,7 +33,7 @@ def test_every_optimiser_of_pytorch(name, executables):
         return losses, everything(net, optimizer)
 
     both_ways(script, **({"atol": 1e-3} if name == "Muon" else {}))
-    (executable,) = executables
+    executable = executables[0]
     assert executable.plan.optimizer.rule == (PyTorch(name) if name in FORMULAS else Gradients())
 
 
@@ -145,3 +146,44 @@ def test_autograd_learns_that_the_weights_have_changed():
         compile(net, sgd(net))(*batch())
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             stale.backward()
+
+
+class Corrected(optim.Optimizer):
+    """Adam, as users write it."""
+
+    def __init__(self, weights, root=math.sqrt):
+        super().__init__(weights, {"lr": 1e-4, "betas": (0.9, 0.99)})
+        self.root = root
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            first, second = group["betas"]
+            for x in (x for x in group["params"] if x.grad is not None):
+                state = self.state[x]
+                if not state:
+                    state.update(step=0, mean=torch.zeros_like(x), square=torch.zeros_like(x))
+                state["step"] += 1
+                state["mean"].lerp_(x.grad, 1 - first)
+                state["square"].mul_(second).addcmul_(x.grad, x.grad, value=1 - second)
+                rate = group["lr"] * self.root(1 - second ** state["step"])
+                x.data.addcdiv_(state["mean"], state["square"].sqrt() + 1e-3, value=-rate)
+
+
+@pytest.mark.parametrize(("root", "count"), [(math.sqrt, 2), (lambda x: float(x) ** 0.5, 1)])
+def test_a_users_optimiser_is_compiled_if_it_can_be(root, count, executables):
+    def script(compile):
+        net = Net()
+        net.body, net.head = nn.Linear(3, 12000), nn.Linear(12000, 2)
+        optimizer = Corrected(net.parameters(), root)
+        scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        step = compile(net, optimizer)
+        for number in range(6):
+            step(*batch(number))
+            scheduler.step()
+            if number == 3:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        return everything(net, optimizer)
+
+    both_ways(script)
+    assert len(executables) == count

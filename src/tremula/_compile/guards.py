@@ -24,6 +24,7 @@ class Borrowed:
 
     def look(self) -> None:
         self._all = list(self.tensors.values())
+        self.names = dict(zip(map(id, self._all), self.tensors, strict=True))
         self.memory = {name: tensor.detach() for name, tensor in self.tensors.items()}
         self._addresses = list(map(Tensor.data_ptr, self._all))
         self._requires_grad = list(map(_REQUIRES_GRAD, self._all))
@@ -87,7 +88,7 @@ class Guards:
             return False
         old = table.seen.get(key, ABSENT)
         if isinstance(old, Tensor) and isinstance(new, Tensor):
-            return self._name_of(old) is not None
+            return id(old) in self._weights.names
         return not (is_atom(old) and type(old) is type(new) and old == new)
 
     def changed_values(self) -> Iterator[tuple[Table, Any]]:
@@ -122,7 +123,7 @@ class Guards:
         """Whether all that has changed is unread, or equal, or a tensor of the same form."""
         for table in self._tables:
             keys = table.copy().keys()
-            if table.whole and list(keys) != list(table.seen):
+            if table.whole and not equal(list(keys), list(table.seen)):
                 return False
             added = (keys - table.before.keys()) & self._names
             if any((table, key) not in self._ignored for key in added):
@@ -152,11 +153,8 @@ class Guards:
             return len(old) == len(new) and all(self._is_as_good(*pair, swaps) for pair in pairs)
         if not isinstance(old, Tensor):
             return is_atom(old) and old == new
-        if (name := self._name_of(old)) is None:
+        if (name := self._weights.names.get(id(old))) is None:
             return True
         swaps[name] = new
         trains = old.requires_grad or new.requires_grad
         return not trains and id(old) not in self._shared and have_same_form(old, new)
-
-    def _name_of(self, tensor: Tensor) -> Any:
-        return next((name for name, x in self._weights.tensors.items() if x is tensor), None)

@@ -12,7 +12,7 @@ _FOREIGN = {
     *("tremula", "poptorch", "popart", "popdist", "torch", "torchgen", "numpy", "sympy", "mpmath"),
     *("typing_extensions", "_frozen_importlib", "_frozen_importlib_external"),
 }
-_WATCHED = ("torch.nn.", "torch.distributions.", "torch.ao.", "tremula.frameworks")
+_WATCHED = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.", "tremula.frameworks")
 _LOOKUPS = {"getattr", "hasattr", "attrgetter", "vars", "__dict__", "__getattribute__", "globals"}
 _TEXT = {"BUILD_STRING", "BINARY_OP"}
 

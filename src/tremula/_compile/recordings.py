@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -36,8 +36,11 @@ class Entry:
 
 
 class Recordings:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, schedules: Callable[[], Iterable[Any]] | None = None
+    ) -> None:
+        """``schedules`` lists places that are sure to change, so that only Symbols will do."""
+        self._settings, self._schedules = settings, schedules
         self._entries: dict[Hashable, list[Entry]] = {}
         self._refusals: dict[Hashable, list[tuple[Callable[[], bool], CaptureError]]] = {}
         self._varying: set[Any] = set()
@@ -92,15 +95,22 @@ class Recordings:
     def _record(
         self, batch: Batch, key: tuple[Any, ...], *request: Any
     ) -> Recording | CaptureError:
+        self._varying.update(self._schedules() if self._schedules else ())
         varying: set[Any] | None = self._varying
         hooked: list[torch.nn.Module] = []
         while True:
             attempt = Attempt(self._settings, batch, varying, hooked)
             try:
                 recording = attempt.run(*request)
+                if self._schedules and recording.symbols.any_fixed:
+                    raise CaptureError("The function needs the value of a number that changes.")
             except Exception as error:
                 refused = isinstance(error, CaptureError)
-                if varying is not None and attempt.has_symbols() and not refused:
+                if (
+                    varying is not None
+                    and attempt.has_symbols()
+                    and not (refused or self._schedules)
+                ):
                     varying = None  # Some code may need a real number.
                     continue
                 # Any other error may be the user's, and come from these shapes alone.

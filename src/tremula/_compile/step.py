@@ -12,6 +12,7 @@ from tremula._compile.function import Function
 from tremula._compile.processes import Processes
 from tremula._compile.recordings import Entry
 from tremula._compile.settings import Settings
+from tremula._compile.traced_update import TracedUpdate
 from tremula._compile.update import Members, Update
 from tremula._torch.eager import has_plain_step, have_gradient_hooks, note_step
 from tremula.capture import is_assumption, is_capturing
@@ -31,6 +32,7 @@ class Step(Function):
         self._count = settings.accumulation * settings.local_replicas
         self._processes = Processes(settings) if settings.place[1] > 1 else None
         self._updates: weakref.WeakValueDictionary[Any, Update] = weakref.WeakValueDictionary()
+        self._traced = TracedUpdate(settings)
         closure = inspect.signature(self._optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
 
@@ -133,7 +135,7 @@ class Step(Function):
                 self._optimizer.step(closure)
             else:
                 results.append(self._backward(batch))
-                self._optimizer.step()
+                self._traced.take(self._members.parameters)
         finally:
             self._members.drop_gradients()
         return results[0]

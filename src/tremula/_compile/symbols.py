@@ -25,6 +25,7 @@ class Symbols:
     def __init__(self) -> None:
         self._conditions: list[tuple[Formula, Any]] = []
         self._inputs: list[tuple[Formula, Any, Tensor]] = []
+        self.any_fixed = False
 
     def new(self, index: int, value: Any) -> Any:
         """A Symbol for the call's value at ``index``."""
@@ -80,7 +81,10 @@ def formula_of(x: Any) -> Formula:
 
 def fixed(x: Any) -> Any:
     """A Symbol's present value, which later calls must then have too."""
-    return x._symbols.require(x._formula, x._value) if type(x) is Symbol else x
+    if type(x) is not Symbol:
+        return x
+    x._symbols.any_fixed = True
+    return x._symbols.require(x._formula, x._value)
 
 
 def _present(x: Any) -> Any:
@@ -138,6 +142,7 @@ _ELEMENT_WISE = {
     *(side + name for side in "ri" for name in (*_BINARY, "div")),
 }
 _OPERANDS = ("other", "exponent", "min", "max", "weight", "value")
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
 def call_with_symbols(
@@ -152,9 +157,15 @@ def call_with_symbols(
     if function in (torch.tensor, torch.as_tensor) and type(args[0]) is Symbol:
         example = function(_present(args[0]), *args[1:], **kwargs)
         return load(formula_of(args[0]), at_least_float(example.dtype)).to(example, copy=True)
+    name = getattr(function, "__name__", "").strip("_")
+    if type(kwargs.get(_FACTORS.get(name, ""))) is Symbol and len(args) > 1:
+        # The factor goes into one of the operands.
+        factor, (x, y, *rest) = kwargs.pop(_FACTORS[name]), args
+        y = call_with_symbols(torch.mul, (y, factor), {}, load)
+        return function(x, y, *rest, **kwargs)
     operands = [*args, *(kwargs[name] for name in _OPERANDS if name in kwargs)]
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    if getattr(function, "__name__", "").strip("_") not in _ELEMENT_WISE or not tensors:
+    if name not in _ELEMENT_WISE or not tensors:
         return function(*map(fixed, args), **{name: fixed(x) for name, x in kwargs.items()})
     # As a Python number does, the input gives way to the tensors' type.
     leader = next((x for x in tensors if x.is_floating_point()), tensors[-1])

@@ -1,7 +1,8 @@
 """What ``tremula.compile`` must know of eager PyTorch's state: hooks, autocast and optimisers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,3 +31,9 @@ def has_plain_step(optimizer: Optimizer) -> bool:
 def note_step(optimizer: Optimizer) -> None:
     """Schedulers warn if they find that the optimiser has not stepped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def unhooked_step(optimizer: Optimizer) -> Callable[..., Any]:
+    """The class's ``step``, without the wrapper that runs hooks and informs the profiler."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
