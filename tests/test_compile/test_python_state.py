@@ -286,6 +286,7 @@ def uncapturable():
         "torch's generator": lambda out: out * torch.rand((), generator=generator),
         "iterator": lambda out: out * next(numbers),
         "list": lambda out: kept.append(out.detach()) or out,
+        "text": lambda out: out * len(str(out.detach()[0, 0])),
         "clock": lambda out: out * (time.time() > 0),
         "print": lambda out: print("called") or out,
         "log": lambda out: log.warning("called") or out,
@@ -309,6 +310,17 @@ def test_what_cannot_be_captured_runs_eagerly(name, capsys, caplog):
     ]
     with pytest.raises(tremula.CaptureError, match=f"line {line}"):
         script(strict)
+
+
+def test_a_refusal_that_the_function_catches_still_counts():
+    def loss(net, out, y):
+        try:
+            return F.mse_loss(out, y) * y.max().item()
+        except Exception:
+            return F.mse_loss(out, y)
+
+    with pytest.warns(tremula.EagerWarning):
+        both_ways(lambda compile: trained(compile, loss), tremula.compile)
 
 
 def test_only_the_mode_that_needs_it_runs_eagerly(executables):

@@ -1,5 +1,6 @@
 """The compiled function: inference, or a loss that can be back-propagated."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,7 @@ class Function:
         self.__wrapped__, self._settings = settings.function, settings
         self._recordings, self._jobs = Recordings(settings), Jobs(settings)
         self._trains: frozenset[int] | None = None
+        self._lock = threading.RLock()
         self._warned: set[str | None] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,8 +39,9 @@ class Function:
                 return self._settings.call(args, kwargs)
         batch, count = Batch(args, kwargs, ()), self._settings.accumulation
         count = max(min(count, batch.rows()), 1) if count > 1 else 1
-        parts = self._parts(batch, count, count if training else None)
-        return join([result for result, _ in parts], training)
+        with self._lock:
+            parts = self._parts(batch, count, count if training else None)
+            return join([result for result, _ in parts], training)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles anew, for the copy of the model."""

@@ -134,7 +134,8 @@ def _fingerprint(program: Program) -> Hashable:
     for graph in (program.graph, *program.gradient_rules):
         parts += [str(graph), *map(note, graph.nodes)]
         for x in graph.constants.values():
-            parts += [Spec.of(x), hashlib.sha256(x.reshape(-1).view(torch.uint8).numpy()).digest()]
+            data = x.reshape(-1).view(torch.uint8).numpy().data
+            parts += [Spec.of(x), hashlib.sha256(data).digest()]
     return hashlib.sha256(repr(parts).encode()).digest()
 
 

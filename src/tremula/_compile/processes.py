@@ -85,5 +85,6 @@ class Processes:
         (state, update), self._shards = self._shards, None
         for key, home in update.homes.items():
             whole, shard = state.read(key), update.state.tensors[key]
+            device = shard.device
             if home.get(key.name[1]) is shard:
-                home[key.name[1]] = whole.to(shard.device)
+                home[key.name[1]] = whole.to(device)

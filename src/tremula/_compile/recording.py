@@ -151,6 +151,8 @@ class Attempt:
         before = _contents(arguments)
         with torch.set_grad_enabled(self._divisor is not None):
             result = self._settings.call(*arguments)
+        if self._stand_ins.refusal:
+            raise self._stand_ins.refusal
         if Counter(map(id, _contents(arguments))) - Counter(map(id, before)):
             raise CaptureError("The function stores something in its arguments.", source)
         if self._stand_ins.reshaped():

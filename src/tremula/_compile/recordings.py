@@ -138,15 +138,16 @@ class Recordings:
         else:
             rivals, source = [*itertools.chain(*self._entries.values())], self._settings.source
             reason = f"There have been over {_MOST} kinds of call. Pad the batches to fewer shapes."
-            if len(rivals) < _MOST:
+            if len(rivals) < _MOST and len(self._refusals) < 4 * _MOST:
                 return None
         self._missed += 1
         if self._missed <= self._patience:
             return CaptureError(reason, source)
-        oldest = min(rivals, key=lambda entry: entry.last_call)
-        self._remove(oldest)
-        self._missed = 0
-        self._patience = _PATIENCE if oldest.calls >= _WORTH else 2 * self._patience
+        self._missed, self._patience = 0, 2 * self._patience
+        self._refusals.clear()
+        if len(rivals) >= _MOST_ALIKE:
+            self._remove(oldest := min(rivals, key=lambda entry: entry.last_call))
+            self._patience = _PATIENCE if oldest.calls >= _WORTH else self._patience
         return None
 
     def _remove(self, entry: Entry) -> None:
@@ -165,8 +166,9 @@ def as_refusal(error: Exception) -> CaptureError:
     """A new error, without the frames that hold the capture's memory."""
     if isinstance(error, CaptureError):
         return type(error)(error.message, error.source)
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    source = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if (user_source(frame) or "").startswith(file := frame.f_code.co_filename):
+            source = f"{file}:{line}"
     first_line = str(error).strip().partition("\n")[0]
-    return CaptureError(
-        f"Capture failed ({type(error).__name__}: {first_line}).", user_source(frame)
-    )
+    return CaptureError(f"Capture failed ({type(error).__name__}: {first_line}).", source)

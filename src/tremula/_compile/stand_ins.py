@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tremula._compile.symbols import Formula, Symbol, Symbols, call_with_symbols, fixed
+from tremula._torch.eager import is_transformed, outside_transforms
 from tremula._torch.tracing import is_fake, real_tensors
 from tremula.capture.recorder import Recorder
 from tremula.errors import CaptureError, user_source
@@ -46,15 +47,17 @@ class StandIns(TorchFunctionMode):
         self.tensors: dict[str, Tensor] = {}
         self.specs: dict[str, Spec] = {}
         self.parameters: set[str] = set()
+        self.refusal: CaptureError | None = None
+        """The first, which the function may have caught."""
         self._fakes: dict[int, Tensor] = {}
         self._reals: dict[int, Tensor] = {}
         recorder.stand_in = self._if_state
 
     def of(self, tensor: Tensor) -> Tensor:
-        if is_fake(tensor):
+        if is_fake(tensor) or is_transformed(tensor):
             return tensor
         if id(tensor) not in self._fakes:
-            with real_tensors():
+            with real_tensors(), outside_transforms():
                 self._adopt(tensor)
         return self._fakes[id(tensor)]
 
@@ -98,15 +101,19 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        _check_call(function, args, kwargs or {})
-        kwargs = {name: self._swapped(x) for name, x in (kwargs or {}).items()}
-        real, args = args, tuple(map(self._swapped, args))
-        if function == _REQUIRES_GRAD.__get__:
-            return real[0].requires_grad
-        if any(type(x) is Symbol for x in (*args, *kwargs.values())):
-            result = call_with_symbols(function, args, kwargs, self._load)
-        else:
-            result = function(*args, **kwargs)
+        try:
+            _check_call(function, args, kwargs or {})
+            kwargs = {name: self._swapped(x) for name, x in (kwargs or {}).items()}
+            real, args = args, tuple(map(self._swapped, args))
+            if function == _REQUIRES_GRAD.__get__:
+                return real[0].requires_grad
+            if any(type(x) is Symbol for x in (*args, *kwargs.values())):
+                result = call_with_symbols(function, args, kwargs, self._load)
+            else:
+                result = function(*args, **kwargs)
+        except CaptureError as error:
+            self.refusal = self.refusal or error
+            raise
         return self._reals.get(id(result), result)  # ``self.count += 1`` stores nothing new.
 
 
@@ -114,6 +121,8 @@ def _check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     problem = None
     if function in _LEAVING_GRADIENTS or (function in _CHANGING_AUTOGRAD and not is_fake(args[0])):
         problem = "works with .grad, or changes what autograd does with a weight"
+    elif function in (Tensor.__repr__, Tensor.__format__):
+        problem = "writes a tensor's values as text"
     elif kwargs.get("generator") is not None:
         problem = "draws from a torch.Generator of its own. Leave the generator out"
     elif kwargs.get("sparse") or kwargs.get("sparse_grad"):

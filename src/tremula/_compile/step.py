@@ -123,7 +123,7 @@ class Step(Function):
     def _plain_loop(self, batch: Batch) -> Any:
         results = []
 
-        def closure() -> Tensor:
+        def closure() -> Any:
             results.append(self._backward(batch))
             loss = self._settings.loss_of(results[-1])
             return loss if self._processes is None else self._processes.mean(loss)

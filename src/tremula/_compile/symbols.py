@@ -7,6 +7,7 @@ Python learns of it, such as the outcome of a comparison, is a condition for usi
 
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -96,14 +97,14 @@ def symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         symbols = next((x._symbols for x in args if type(x) is Symbol), None)
-        if symbols is None or kwargs or not all(isinstance(x, int | float) for x in args):
+        if symbols is None or kwargs or not all(isinstance(x, Real) for x in args):
             return function(*map(fixed, args), **kwargs)
         formulas, value = list(map(formula_of, args)), function(*map(_present, args))
 
         def formula(values: Sequence[Any]) -> Any:
             return function(*[operand(values) for operand in formulas])
 
-        if isinstance(value, int | float) and type(value) is not bool:
+        if isinstance(value, Real) and type(value) is not bool:
             return Symbol(symbols, formula, value)
         return symbols.require(formula, value)
 
@@ -130,6 +131,7 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _METHODS = {
     **{n: _method(getattr(operator, n)) for n in (*_BINARY, *_COMPARISONS, "neg", "pos", "abs")},
     **{"r" + n: _method(getattr(operator, n), reflected=True) for n in _BINARY},
+    **{n: _method(getattr(operator, f"__{n}__")) for n in ("and", "or", "xor", "lshift", "rshift")},
     **{f.__name__: _method(f) for f in (bool, round)},
     **{f.__name__: _fixing(f) for f in (int, float, str, repr, format, hash, operator.index)},
 }
@@ -171,9 +173,9 @@ def call_with_symbols(
     leader = next((x for x in tensors if x.is_floating_point()), tensors[-1])
 
     def operand(x: Any) -> Any:
-        if isinstance(x, bool) or not isinstance(x, int | float):
+        if isinstance(x, bool) or not isinstance(x, Real):
             return fixed(x)
-        dtype = torch.result_type(leader, _present(x))
+        dtype = torch.result_type(leader, 1 if isinstance(x, Integral) else 1.0)
         number = load(formula_of(x), at_least_float(dtype))
         return number if leader.dim() else number.to(dtype)
 

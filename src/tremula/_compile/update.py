@@ -76,7 +76,7 @@ class Update:
     ) -> None:
         groups = optimizer.param_groups
         own = vars(optimizer)
-        places = [(own, "state", optimizer.state), (own, "param_groups", groups)]
+        places: list[Any] = [(own, "state", optimizer.state), (own, "param_groups", groups)]
         for index, group in enumerate(groups):
             places += [(groups, index, group), (group, "params", group["params"])]
             places += [(group["params"], *item) for item in enumerate(group["params"])]

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _HOOKS, _LATE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 any_autocast = torch._C._is_any_autocast_enabled
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+outside_transforms = temporarily_clear_interpreter_stack
+"""Leaves ``torch.func``'s transforms for a while."""
 
 
 def have_gradient_hooks(tensors: Sequence[Tensor]) -> bool:

@@ -19,7 +19,8 @@ STEADY = Key("coefficients", "steady")
 PER_STEP = Key("coefficients", "per step")
 """Those that change with each update, such as bias corrections."""
 _ROWS_AHEAD = 256
-_NO_ROWS, _FIRST_STEP = np.empty(0), np.ones(1)
+_NO_ROWS: np.ndarray = np.empty(0)
+_FIRST_STEP = np.ones(1)
 
 
 class Coefficients:
