@@ -22,6 +22,7 @@ _NUMBERS = (
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 """The rules' coefficients have float32's precision."""
 _CLIP_EPS = 1e-6
+_FIRST = itemgetter(0)
 
 
 class Members:
@@ -141,8 +142,8 @@ class Update:
 
     @property
     def steps(self) -> int:
-        """Those that the first weights have taken."""
-        return int(self._leaders[0][0])
+        """The fewest that any weight has taken."""
+        return int(min(map(_FIRST, self._leaders)))
 
     def count(self, steps: int) -> None:
         for count, _ in self._pairs:
