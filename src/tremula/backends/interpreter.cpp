@@ -3,6 +3,7 @@
 // builds quickly, and where Python's headers are not installed.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <stdexcept>
@@ -238,7 +239,11 @@ class Interpreter {
       results_.assign(run.results.size() + 1, nullptr);
       reinterpret_cast<Entry>(run.first.value)(operands_.data(), results_.data());
       if (PyErr_Occurred()) throw std::runtime_error("A routine failed.");
-      for (size_t i = 0; i < run.results.size(); ++i) tensor(run.results[i]) = Tensor(results_[i]);
+      for (size_t i = 0; i < run.results.size(); ++i) {
+        Handle own = results_[i];  // A tensor that is returned twice comes with one handle.
+        if (std::count(&results_[0], &results_[i], own)) aoti_torch_new_tensor_handle(own, &own);
+        tensor(run.results[i]) = Tensor(own);
+      }
     }
     restrided_.clear();
   }
