@@ -15,7 +15,7 @@ CHECKED = (attention.FORWARD, attention.BACKWARD, output_layer.CHECKED)
 @pytest.fixture
 def interpreter(monkeypatch):
     """The CPU takes the GPU's rows, and Triton's interpreter runs them."""
-    triton = pytest.importorskip("triton")
+    triton = pytest.importorskip("triton", "3.8")  # Its interpreter once failed with NumPy 2.4.
     from triton.runtime.interpreter import InterpretedFunction
 
     # TRITON_INTERPRET would do this, but only if nothing had imported Triton yet.

@@ -135,3 +135,12 @@ def test_convolutions_use_tf32_only_if_products_do(precision, tf32):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_the_first_of_two_threads_to_finish_leaves_tf32_off():
+    first, second = convolutions_as_products(), convolutions_as_products()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32

@@ -67,7 +67,7 @@ def test_this_release_has_every_name_that_the_source_uses():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_inductor_rounds_a_cast_to_half(device):
+def test_inductor_rounds_a_cast_to_half(device, tmp_path):
     """With a GPU's settings, which have Inductor's own rewrites on."""
 
     def errors(x):
@@ -75,5 +75,9 @@ def test_inductor_rounds_a_cast_to_half(device):
 
     x = torch.randn(37, device=device)
     examples = inductor.fake_examples(lambda: [torch.empty(37, device=device)])
-    compiled = inductor.compile_callable(make_fx(errors)(x), examples)
+    module = make_fx(errors)(x)
+    for node in module.graph.nodes:
+        node.meta = {}
+    inductor.save_artifact(module, examples, tmp_path / "code")
+    compiled = inductor.load_artifact(tmp_path / "code")
     torch.testing.assert_close(list(compiled(x)), errors(x), rtol=0, atol=0)
