@@ -1,4 +1,4 @@
-"""Patterns: the SDK's graph rewrites. They are hints, since the engine chooses its own."""
+"""Patterns: the SDK's graph rewrites. The engine chooses its own, so they change no result."""
 
 from collections.abc import Iterable
 from typing import Self

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
 
-from examples.onnx import finetune
+from examples.onnx import finetune_popart
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -23,7 +23,7 @@ def test_onnx_runtime_shows_the_gain(tmp_path):
     names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
     torch.onnx.export(model, (torch.zeros(1, 3, 8, 8),), source, dynamo=False, **names)
 
-    before, after = finetune.main([str(source), str(tmp_path), str(result), "--rate=0.05"])
+    before, after = finetune_popart.main([str(source), str(tmp_path), str(result), "--rate=0.05"])
 
     assert before < 0.3 and after > 0.85
     old, new = onnx.load(source).graph, onnx.load(result).graph

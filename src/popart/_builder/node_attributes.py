@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, defs, helper
 
 from popart._builder.graph import Graph, Names
 from popart._builder.methods import attribute_of
 from popart._errors import popart_exception
+from tremula.onnx.internal import domain_of, find_schema
 
 
 class NodeAttributes:
@@ -20,7 +21,12 @@ class NodeAttributes:
         if self.nodeHasAttribute(attributeName, nodeOutputNames):
             raise popart_exception(f"Node already has attribute {attributeName}.")
         node = self._graph.node(nodeOutputNames)
-        node.attribute.append(attribute_of(attributeName, attributeValue))
+        attribute = attribute_of(attributeName, attributeValue)
+        if attribute.type == AttributeProto.INTS and not attribute.ints:  # An empty list.
+            schema = find_schema(domain_of(node), node.op_type, defs.onnx_opset_version())
+            if schema and attributeName in schema.attributes:
+                attribute.type = int(schema.attributes[attributeName].type)  # type: ignore[assignment]
+        node.attribute.append(attribute)
         if not attributeName.startswith("__"):
             self._graph.edited(node)
 

@@ -1,5 +1,6 @@
 """Normalisation, dropout and serial matrix products, as PopART defines them."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -148,6 +149,13 @@ def matmul(lowering: Lowering, node: Node, left: Value, right: Value) -> Any:
         return standard(lowering, node, (left, right))
     axis = node.choice(names.SERIAL_MODE, names.SERIAL_AXES)
     parts = node.get(names.SERIAL_FACTOR, 0)
+    sizes = {"rows": left.shape[-2:-1], "inner": left.shape[-1:], "columns": right.shape[1:][-1:]}
+    if parts > 1 and (size := math.prod(sizes[axis])) % parts:
+        raise refusal(
+            node,
+            f"Invalid serialisation factor {parts} for {mode.replace('_', ' ')} dim {size}. {mode} "
+            "dim should be a multiple of the serialisation factor",
+        )
 
     def serially(node: Node, a: Tensor, b: Tensor) -> Tensor:
         if axis == "inner" and node.get(names.SERIAL_PRECISION):

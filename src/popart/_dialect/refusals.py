@@ -187,6 +187,21 @@ def _scales_or_sizes(node: Node, *inputs: Value | None) -> str | None:
     return None
 
 
+@_checks("RNN GRU LSTM")
+def _recurrence(node: Node, x: Value, weights: Value, *others: Value | None) -> str | None:
+    directions = 2 if node["direction"] == "bidirectional" else 1
+    if weights.shape[:1] == (1,) and directions == 2:
+        return f"{_op(node)} has one direction's weights, so only supports forward or reverse"
+    count = {"RNN": 1, "GRU": 2, "LSTM": 3}[node.op_type]
+    names = [name.lower() for name in node.get("activations", ["tanh"] * 6)]
+    if len(names) < count * directions:
+        return f"{_op(node)} only supports {count} activation(s) a direction, but has {len(names)}"
+    for setting in ("activation_alpha", "activation_beta"):
+        if node.get(setting) and {"relu", "sigmoid", "tanh"}.issuperset(names):
+            return f"{setting} is not supported by the activations of {_op(node)}, which take none"
+    return None
+
+
 @_checks("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 def _seed(node: Node, *inputs: Value) -> str | None:
     if "seed" in node.attributes:

@@ -13,7 +13,7 @@ from popart._data_flow import AnchorReturnType, DataFlow
 from popart._enums import AnchorReturnTypeId as Returns
 from popart._errors import popart_exception
 from popart._session.model import Model
-from tremula.onnx import Graph
+from tremula.onnx import Graph, Value
 from tremula.plan import Keep, Output
 
 _KEEP = {Returns.Final: Keep.FINAL, Returns.Sum: Keep.SUM}
@@ -112,12 +112,18 @@ def resolve(flow: DataFlow, model: Model, accumulation: int) -> list[Anchor]:
     return anchors
 
 
-def check_gradients(gradients: Iterable[Anchor], graph: Graph, loss: str) -> None:
-    """Refuse those that the backward pass does not reach."""
+def leading_to(graph: Graph, loss: str) -> set[Value]:
+    """The values that the backward pass reaches."""
     reached = {graph.named[loss]}
     for step in reversed(graph.steps):
         if step.node.op_type != "Detach" and reached.intersection(step.outputs):
             reached.update(x for x in step.operands() if x.dtype.is_floating_point)
+    return reached
+
+
+def check_gradients(gradients: Iterable[Anchor], graph: Graph, loss: str) -> None:
+    """Refuse those that the backward pass does not reach."""
+    reached = leading_to(graph, loss)
     for anchor in gradients:
         if graph.named[anchor.subject] not in reached:
             raise popart_exception(

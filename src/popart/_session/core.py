@@ -23,6 +23,7 @@ from popart._poplar_only import way_round
 from popart._session import anchors, checkpoint, hints, placement, plan, seeds
 from popart._session.model import Model, info_of, numpy_type
 from popart._session.optimizer import Binding
+from popart._session.patterns import check_patterns
 from popart._session.runner import Runner
 from popart._session.weights import HostWeights, write_device
 from popart._step_io import IStepIO
@@ -71,12 +72,16 @@ class Core:
         self._record = checkpoint.record_of(self._stored.model)
         with translated():
             self._model = Model(self._stored.model, shapes, self._options, loss)
-            self._translate(optimizer)
+            self._translate(optimizer, patterns)
         self._executable.rng_state = seeds.state_of(secrets.randbits(64))
 
-    def _translate(self, optimizer: Optimizer | None) -> None:
+    def _translate(self, optimizer: Optimizer | None, patterns: Patterns) -> None:
         model, options, batches = self._model, self._options, self._flow.batchesPerStep()
-        wanted = anchors.resolve(self._flow, model, options.accumulationFactor)
+        try:
+            wanted = anchors.resolve(self._flow, model, options.accumulationFactor)
+        except popart_exception:  # A fault in the model itself comes first.
+            model.lower([name for name in self._flow.anchors() if name in model.tensors])
+            raise
         values = [anchor for anchor in wanted if anchor.kind == "tensor"]
         gradients = [anchor for anchor in wanted if anchor.kind in ("gradient", "accumulated")]
         outputs, watched = [a.subject for a in values], [a.subject for a in gradients]
@@ -88,6 +93,7 @@ class Core:
         infos = {a: info_of(a.name, graph.named[a.subject]) for a in (*values, *gradients)}
         if gradients and model.loss is not None:
             anchors.check_gradients(gradients, graph, model.loss)
+        check_patterns(patterns, graph, model.loss, list(filter(model.is_weight, graph.state)))
         self._place(graph, watched)
         program = model.capture(graph, watched)
         engine_plan = plan.make_plan(options, batches, program.state)
@@ -191,6 +197,7 @@ class Core:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Build the model for the device and, with ``loadEngine``, attach to it."""
         if not self._prepared:
+            hints.check_engine_options(self._options)
             placement.check_ipus(self._model.blocks, self._ipus)
             with translated():
                 self._build()

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from popart._dialect.names import EXCLUDE_PATTERNS
-from popart._errors import popart_exception
+from popart._errors import popart_exception, poplar_exception
 from popart._options import SessionOptions
 from popart._patterns import NAMES, Patterns
 from tremula.onnx import all_nodes, describe
@@ -31,6 +31,15 @@ def check_exclusions(graph: onnx.GraphProto) -> None:
         texts = (text for a in node.attribute if a.name == EXCLUDE_PATTERNS for text in a.strings)
         for name in {text.decode(errors="replace") for text in texts} - NAMES:
             raise popart_exception(f"Invalid pattern name '{name}' on {describe(node)}.")
+
+
+def check_engine_options(options: SessionOptions) -> None:
+    for name in options.engineOptions:
+        if "." not in name:
+            raise poplar_exception(
+                "Poplar's engine options have a group and a name, as 'autoReport.all' has. "
+                f"Unrecognised option '{name}'"
+            )
 
 
 def subject(name: str, options: SessionOptions, patterns: Patterns) -> Subject:

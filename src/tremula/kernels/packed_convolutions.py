@@ -115,7 +115,7 @@ def _by_winograd(g: Geometry) -> Method | None:
 
 def _with_onednn(g: Geometry, x: Tensor, weight: Tensor, bias: Any, addend: Any) -> Tensor:
     settings = (g.padding, g.stride, g.dilation, g.groups)
-    weight = onednn.PACK_CONVOLUTION(weight, *settings, list(x.shape))
+    weight = onednn.PACK_CONVOLUTION(weight, *settings)
     if addend is None:
         return onednn.CONVOLUTION(x, weight, bias, *settings, "none", [], "")
     return onednn.CONVOLUTION_AND_SUM(

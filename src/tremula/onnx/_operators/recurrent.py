@@ -91,6 +91,10 @@ def _layer(
     if known is not None and all(length == len(x) for length in known):
         lengths = None
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    if len(weights) != len(node.choice("direction", directions)):
+        raise ValueError(
+            f"it is {node['direction']}, but has weights for {len(weights)} directions"
+        )
     activations = _activations(node, defaults)
     names = node.get("activations") or defaults * 2
 
