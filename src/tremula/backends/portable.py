@@ -16,9 +16,10 @@ from torch import Tensor, fx
 
 from tremula.graph import Spec, add_call, value
 from tremula.kernels.rows import results
+from tremula.ops import exchange
 from tremula.ops.primitives import library, primitives
 
-_IN_EVERY_PROCESS = {"aten", "prims", "mkl", "mkldnn", "_c10d_functional", "tremula_kernels"}
+_IN_EVERY_PROCESS = {"aten", "prims", "mkl", "mkldnn", "tremula_kernels"}
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class PortableGraph:
         cls, graph: fx.Graph, arguments: list[Spec], device: torch.device, kept: Collection[str]
     ) -> "PortableGraph":
         """The operators named in ``kept`` run as they do in PyTorch. This changes ``graph``."""
+        exchange.keep_order(graph)
         opaque = tuple(_hide_operators(graph, device, kept))
         _opaque_calls.update((each.number, each) for each in opaque)
         *nodes, output = graph.nodes

@@ -22,8 +22,6 @@ from tremula.backends.inductor import Compilation
 from tremula.cache import Cache, size_limit
 from tremula.toolchain import warn_once
 
-_NICENESS = 10
-"""Beside busy threads a worker then gets a tenth of a core, which costs training a tenth too."""
 _FOLDERS = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR")
 _numbers = itertools.count()
 
@@ -107,9 +105,8 @@ def _stop(workers: list[_Worker], caches: set[Cache]) -> None:
 class Batch:
     """Compilations under way. Dropping it stops them, as ``stop()`` does."""
 
-    def __init__(self, compilations: Sequence[Compilation], workers: int, beside: bool) -> None:
-        """``beside`` says that training goes on meanwhile, and comes first."""
-        self.size, self._beside = len(compilations), beside
+    def __init__(self, compilations: Sequence[Compilation], workers: int, niceness: int) -> None:
+        self.size, self._niceness = len(compilations), niceness
         self.failures: dict[str, str] = {}
         """By key, why a compilation failed."""
         self._workers: list[_Worker] = []
@@ -138,14 +135,14 @@ class Batch:
                 count += len(left)
             elif left:
                 self.failures |= {compilation.key: worker.last_words() for compilation in left}
-            elif not self._beside:  # A priority cannot be raised again.
+            elif not self._niceness:  # A priority cannot be raised again.
                 _idle.append((os.environ.get("CXX"), worker))
         return count
 
     def _start(self, worker: _Worker, compilations: Sequence[Compilation]) -> None:
         self._workers.append(worker)
-        if self._beside:
-            niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
+        if self._niceness:
+            niceness = os.getpriority(os.PRIO_PROCESS, 0) + self._niceness
             with contextlib.suppress(ProcessLookupError):
                 os.setpriority(os.PRIO_PGRP, worker.process.pid, niceness)
         worker.send(compilations)

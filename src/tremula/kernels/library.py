@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tremula.cache import Cache, default_folder, digest
 from tremula.errors import PlanError, TremulaError
-from tremula.toolchain import MISSING, compiler
+from tremula.toolchain import MISSING, compiler, compiler_version
 
 SOURCES = Path(__file__).with_name("native")
 _FLAGS = (
@@ -103,7 +103,7 @@ class Library:
                 reason = next((line for line in lines if "error" in line), lines[0])
                 raise BuildError(f"{program[0]} cannot build the kernels ({reason[:300]}).")
 
-        key = digest(settings, self._flags, _with_headers(self.source, {}))
+        key = digest(settings, compiler_version(), self._flags, _with_headers(self.source, {}))
         try:
             entry = (cache or Cache(default_folder())).get_or_build(key, build)
             shared = ctypes.CDLL(str(entry / "kernels.so"))

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -30,9 +31,17 @@ _LEAST_GAIN = 0.03
 _MARKED_GAIN = 0.15
 """Below it, ``compile()`` does not wait for the compiler."""
 _POLL = 0.02
-_MOST_WORKERS = 4
-"""Each takes half a gigabyte."""
+_NICENESS, _NICENESS_BESIDE_ONE_THREAD = 10, 3
 _UNCOMPILED = "Tremula runs the model uncompiled, which is slower."
+
+
+def _run_on(threads: int, kernel: Kernel, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+    usual = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        return kernel(arguments)
+    finally:
+        torch.set_num_threads(usual)
 
 
 class BackendSwitch:
@@ -49,7 +58,7 @@ class BackendSwitch:
         self._candidates = self._new_candidates(fused=True)
         self._uncompiled: dict[Routine, Kernel] = {}
         self._batch: Batch | None = None
-        self._calls = 0
+        self._calls = self._threads = 0
         self.edition = 0
         """Rises whenever a routine gets another kernel, or its kernel has not settled."""
         self.compile_seconds = 0.0
@@ -62,6 +71,8 @@ class BackendSwitch:
             return self._uncompiled[routine]
         if candidate.code is not None and not candidate.proven:
             return functools.partial(self._run_on_trial, candidate)
+        if self._batch is not None and candidate.code is None:
+            return functools.partial(_run_on, self._threads, candidate.direct)
         return candidate.code or candidate.direct
 
     @property
@@ -155,18 +166,20 @@ class BackendSwitch:
 
     def _start(self, beside: bool) -> None:
         compilations = {c.compilation.key: c.compilation for c in self._missing()}
+        workers, threads = compile_costs.share_of_cores(beside)
+        (self._threads,) = self._agreement.maximum([threads])
+        niceness = (_NICENESS if threads > 1 else _NICENESS_BESIDE_ONE_THREAD) if beside else 0
         obstacle = MISSING if compilations and compiler() is None else None
         try:
             if compilations and not obstacle:
                 size_limit()
                 self._cache.create()
-                workers = compile_costs.cores() // (2 if beside else 1)
-                workers = min(max(workers, 1), _MOST_WORKERS)
-                self._batch = Batch([*compilations.values()], workers, beside)
+                self._batch = Batch([*compilations.values()], workers, niceness)
         except Exception as error:
             obstacle = f"Compiling cannot start ({describe(error)})."
         if self._all_clear(obstacle):
-            self._batch = self._batch or Batch([], 0, beside)
+            self._batch = self._batch or Batch([], 0, 0)
+            self.edition += 1
 
     def _all_clear(self, obstacle: str | None) -> bool:
         if not self._agreement.all(obstacle is None):

@@ -13,9 +13,9 @@ from tremula._torch.cuda import convolutions_as_products
 from tremula.backends import direct
 from tremula.backends.native import NativeInterpreter, NativeKernel
 from tremula.graph import Key
+from tremula.runtime.backend_switch import BackendSwitch
 from tremula.runtime.graph_loop import GraphLoop, graph_loop
 from tremula.runtime.interpreter import Interpreter, with_strides
-from tremula.runtime.kernels import Kernels
 from tremula.runtime.observer import Watch
 from tremula.runtime.state import KINDS, State
 from tremula.transforms.layout import Life
@@ -27,7 +27,7 @@ class Binding:
     """It holds for one edition of the State."""
 
     def __init__(
-        self, step: Step, state: State, own: Mapping[Key, Tensor], kernels: Kernels
+        self, step: Step, state: State, own: Mapping[Key, Tensor], kernels: BackendSwitch
     ) -> None:
         """``own`` has the constants, and the stored slots that are not the State's."""
         self._step, self._kernels = step, kernels
@@ -51,12 +51,12 @@ class Binding:
 
     def uploads(self) -> bool:
         """Whether inputs are best left on the host, to be fetched as they are needed."""
-        return isinstance(self._faster, GraphLoop) and self._kernels_seen == self._kernels.compiled
+        return isinstance(self._faster, GraphLoop) and self._kernels_seen == self._kernels.edition
 
     def run(self, call: Mapping[Key, Tensor], done: ctypes.c_int64, watch: Watch | None) -> None:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
-        if self._kernels_seen != self._kernels.compiled:
-            self._kernels_seen, self._calls = self._kernels.compiled, 0
+        if self._kernels_seen != self._kernels.edition:
+            self._kernels_seen, self._calls = self._kernels.edition, 0
             self._faster = self._native(call)
         if self._calls == 1 and self._faster is None and self._kernels.compiled:
             self._faster = self._graph(call)  # In the first call, Triton's kernels tune themselves.

@@ -20,8 +20,10 @@ _START = 6.0
 _COMPILE_ROUTINE = 3.0
 _COMPILE_POINTWISE = 0.01
 _COMPILE_OTHER = 0.12
-_ON_A_SPARE_CORE = 0.1
-"""The share of a compilation's time that training then loses."""
+_MOST_WORKERS = 4
+"""Each takes half a gigabyte."""
+_LEAST_LOSS = 0.1
+"""The share of a compilation's time that training loses even if it keeps its threads."""
 _SHARED_BYTES = 2**17
 """PyTorch gives a smaller result to one thread."""
 
@@ -37,8 +39,19 @@ class Costs(NamedTuple):
     """What training loses while the compiler runs beside it."""
 
 
-def cores() -> int:
+def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_of_cores(beside: bool) -> tuple[int, int]:
+    """How many workers compile, and how many threads are left to train ``beside`` them.
+
+    OpenMP's threads spin and wait for each other, so a worker cannot share a core with one: it
+    would either starve, or slow training several times over.
+    """
+    cores, threads = _cores(), torch.get_num_threads()
+    workers = min(max(cores - threads, cores // 4, 1) if beside else cores, _MOST_WORKERS)
+    return workers, max(min(threads, cores - workers), 1) if beside else threads
 
 
 def _is_pointwise(node: fx.Node) -> bool:
@@ -61,4 +74,5 @@ def estimate(runs: Mapping[Routine, int]) -> Costs:
         nodes = filter(new_bytes, routine.graph.nodes)
         wait += _COMPILE_ROUTINE
         wait += sum(_COMPILE_POINTWISE if _is_pointwise(n) else _COMPILE_OTHER for n in nodes)
-    return Costs(saving, remainder, wait, wait * (_ON_A_SPARE_CORE if threads < cores() else 1))
+    loss = 1 - share_of_cores(beside=True)[1] / threads if _cores() > 1 else 1
+    return Costs(saving, remainder, wait, wait * max(loss, _LEAST_LOSS))
