@@ -44,7 +44,7 @@ CASES = {
     "unpooling": (lambda w, i: F.max_unpool1d(w[None, :1, :1], i, 2), [[[1]]], [[[2]]]),
     "repeats": (
         lambda w, n: w[:2].repeat_interleave(n, 0, output_size=3),
-        *([1, 2], [2, 2], [4, -1], [1, 1]),
+        *([1, 2], [2, 2], [-1, 4], [1, 1]),
     ),
     "segments": (lambda w, n: torch.segment_reduce(w, "sum", lengths=n), [1, 3], [1, 4], [5, -1]),
     "sorter": (

@@ -177,7 +177,7 @@ def compile_library(
 ) -> tuple[Path, list[Tensor]]:
     """For a CPU: a shared library, and the constants to pass after the module's arguments."""
     settings = {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
-    with _lists_of_sizes() if versions.RELEASE >= (2, 14) else contextlib.nullcontext():
+    with _lists_of_sizes() if versions.RELEASE >= (2, 13) else contextlib.nullcontext():
         graph = _compile_for_cpu(module, examples, settings)
     wrapper = sys.modules[graph.current_callable.__module__]
     library = Path(wrapper.inductor_entry.__self__.__file__)

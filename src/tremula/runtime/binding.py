@@ -13,6 +13,7 @@ from tremula._torch.cuda import convolutions_as_products
 from tremula.backends import direct
 from tremula.backends.native import NativeInterpreter, NativeKernel
 from tremula.graph import Key
+from tremula.runtime import team
 from tremula.runtime.backend_switch import BackendSwitch
 from tremula.runtime.graph_loop import GraphLoop, graph_loop
 from tremula.runtime.interpreter import Interpreter, with_strides
@@ -64,7 +65,7 @@ class Binding:
         self._python.watch = watch
         chosen = self._python if watch or not self._faster else self._faster
         try:
-            with self._precision():
+            with self._precision(), team.side_by_side():
                 chosen.run(call, self._step.schedule.rounds, done)
         finally:
             self._python.watch = None
