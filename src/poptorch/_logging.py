@@ -58,6 +58,12 @@ def setLogLevel(level: str | int) -> None:
     logger.setLevel(_LEVELS[level])
 
 
+def warn_once(said: set[str], message: str, *details: object) -> None:
+    if message not in said:
+        said.add(message)
+        logger.warning(message, *details)
+
+
 def setPopartLogLevel(level: str) -> None:
     """A hint: no PopART runs beneath PopTorch here."""
     if not isinstance(level, str) or level not in _LEVELS:

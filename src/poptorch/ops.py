@@ -6,6 +6,7 @@ import torch
 
 from poptorch._blocks import BeginBlock, Block, BlockFunction, LegacyBeginBlockFn, removeBlocks
 from poptorch._errors import create_error, require, sdk_errors
+from poptorch._ops import context
 from poptorch._ops.control import cond, for_loop
 from poptorch._ops.custom import custom_op, registerCustomOp
 from poptorch._ops.hints import (
@@ -80,6 +81,8 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     )
     if not isinstance(x, torch.Tensor):
         raise create_error(f"identity_loss takes a tensor, not {type(x)}.")
+    if compilation := context.current():
+        compilation.loss_marked_by_user = True
     return ops.mark_loss(x if reduction == "none" else getattr(x, reduction)())
 
 

@@ -12,6 +12,8 @@ from poptorch._errors import create_error, require
 from tremula.capture.containers import children, custom_parser, flatten, rebuild
 
 _Parameter = inspect.Parameter
+_Shortcut = tuple[list[tuple[torch.dtype, torch.Size]], list[int] | None]
+"""What each argument must be, and their order in the Program unless it is the same."""
 
 
 @dataclass
@@ -28,21 +30,6 @@ class Args:
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "Args":
         args, kwargs = rebuild((self.args, self.kwargs), tensors)
         return Args(args, self.arg_names, kwargs)
-
-    def match(self, call: "Args") -> list[torch.Tensor]:
-        """The tensors of ``call`` in this one's order. Raises if anything else differs."""
-        if len(call.args) != len(self.args):
-            _mismatch(
-                f"Number of positional arguments mismatch: expected {len(self.args)} arguments "
-                f"but got {len(call.args)}"
-            )
-        found: list[torch.Tensor] = []
-        for name, expected, given in zip(self.arg_names, self.args, call.args, strict=True):
-            _collect(name, expected, given, found)
-        _check_keys("named arguments", self.kwargs, call.kwargs)
-        for name, expected in self.kwargs.items():
-            _collect(name, expected, call.kwargs[name], found)
-        return found
 
 
 class ArgsParser:
@@ -96,6 +83,58 @@ class ArgsParser:
                 f"{next(iter(unused))} is not a valid parameter. Allowed values are {names}"
             )
         return bound
+
+
+class Signature:
+    """The arguments that a model was compiled for."""
+
+    def __init__(self, parser: ArgsParser, first: Args) -> None:
+        self._parser = parser
+        self.arguments = first.with_tensors(first.tensors())  # The caller may reuse its containers.
+        self._shortcuts: dict[tuple[Any, ...], _Shortcut | None] = {}
+        """By the number of positional arguments, then the keywords."""
+
+    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
+        """The call's tensors in the Program's order. Raises if it is unlike the first call."""
+        form, given = (len(args), *kwargs), (*args, *kwargs.values()) if kwargs else args
+        if (shortcut := self._shortcuts.get(form)) is not None:
+            specs, order = shortcut
+            for arg, (dtype, shape) in zip(given, specs):  # noqa: B905 - equal, and strict is slow
+                if type(arg) is not torch.Tensor or arg.dtype is not dtype or arg.shape != shape:
+                    break
+            else:
+                return given if order is None else [given[index] for index in order]
+        tensors = self._match(args, kwargs)
+        if form not in self._shortcuts:
+            self._shortcuts[form] = self._shortcut(given, list(kwargs))
+        return tensors
+
+    def _match(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        first, call = self.arguments, self._parser(args, kwargs)
+        if len(call.args) != len(first.args):
+            _mismatch(
+                f"Number of positional arguments mismatch: expected {len(first.args)} arguments "
+                f"but got {len(call.args)}"
+            )
+        found: list[torch.Tensor] = []
+        for name, expected, given in zip(first.arg_names, first.args, call.args, strict=True):
+            _collect(name, expected, given, found)
+        _check_keys("named arguments", first.kwargs, call.kwargs)
+        for name, expected in first.kwargs.items():
+            _collect(name, expected, call.kwargs[name], found)
+        return found
+
+    def _shortcut(self, given: Sequence[Any], keywords: Sequence[str]) -> _Shortcut | None:
+        """Most calls pass only tensors. After one is bound, the rest need only their checks."""
+        if any(type(arg) is not torch.Tensor for arg in given):
+            return None
+        distinct, split = [arg.detach() for arg in given], len(given) - len(keywords)
+        matched = self._match(distinct[:split], dict(zip(keywords, distinct[split:], strict=True)))
+        positions = {id(tensor): index for index, tensor in enumerate(distinct)}
+        order = [positions.get(id(tensor), -1) for tensor in matched]
+        if sorted(order) != list(range(len(given))):  # A default is a tensor.
+            return None
+        return [(x.dtype, x.shape) for x in given], None if order == sorted(order) else order
 
 
 def _mismatch(problem: str) -> NoReturn:

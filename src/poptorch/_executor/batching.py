@@ -1,4 +1,4 @@
-"""Between the user's batches and the engine's micro-batches. This runs on every call."""
+"""Between the user's batches and the engine's micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +7,14 @@ from typing import Any, NoReturn
 import torch
 
 from poptorch._errors import create_error, require
-from poptorch._executor.arguments import Args, ArgsParser
 from poptorch._logging import logger
 from poptorch._ops.tensors import NARROWED
 from poptorch.options import Options
-from tremula.capture.containers import flatten, rebuild
-from tremula.graph import Key
+from tremula.capture.containers import PARSERS, rebuild
 from tremula.plan import Keep, Plan
 from tremula.program import Program
 
 _SYNTHETIC_ZEROS, _SYNTHETIC_NORMAL = 1, 2
-_Shortcut = tuple[list[tuple[torch.dtype, torch.Size]], list[int] | None]
-"""What each argument must be, and their order in the Program unless it is the same."""
 
 
 def micro_batch(tensor: torch.Tensor, options: Options) -> torch.Tensor:
@@ -45,80 +41,9 @@ def micro_batch(tensor: torch.Tensor, options: Options) -> torch.Tensor:
     return (tensor[: rows // parts] if tensor.dim() else tensor).detach().contiguous()
 
 
-class Inputs:
-    """Turns a call's arguments into the engine's inputs."""
-
-    def __init__(self, parser: ArgsParser, first: Args, program: Program, options: Options) -> None:
-        self._parser = parser
-        tensors = first.tensors()
-        self.compiled_for = first.with_tensors(tensors)  # The caller may reuse its containers.
-        self._warned = False
-        self._shortcuts: dict[tuple[Any, ...], _Shortcut | None] = {}
-        """By the number of positional arguments, then the keywords."""
-        self._synthetic = _synthetic(tensors, options._Popart.options.get("syntheticDataMode"))
-        self._changed = [i for i in range(len(tensors)) if Key("input", i) in program.graph.outputs]
-
-    @property
-    def synthetic(self) -> bool:
-        return self._synthetic is not None
-
-    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
-        """The call's tensors in the Program's order. Raises if it is unlike the first call."""
-        form, given = (len(args), *kwargs), (*args, *kwargs.values()) if kwargs else args
-        if (shortcut := self._shortcuts.get(form)) is not None:
-            specs, order = shortcut
-            for arg, (dtype, shape) in zip(given, specs):  # noqa: B905 - equal, and strict is slow
-                if type(arg) is not torch.Tensor or arg.dtype is not dtype or arg.shape != shape:
-                    break
-            else:
-                return given if order is None else [given[index] for index in order]
-        tensors = self.compiled_for.match(self._parser(args, kwargs))
-        if form not in self._shortcuts:
-            self._shortcuts[form] = self._shortcut(given, list(kwargs))
-        return tensors
-
-    def _shortcut(self, given: Sequence[Any], keywords: Sequence[str]) -> _Shortcut | None:
-        """Most calls pass only tensors. After one is bound, the rest need only their checks."""
-        if any(type(arg) is not torch.Tensor for arg in given):
-            return None
-        distinct, split = [arg.detach() for arg in given], len(given) - len(keywords)
-        call = self._parser(distinct[:split], dict(zip(keywords, distinct[split:], strict=True)))
-        positions = {id(tensor): index for index, tensor in enumerate(distinct)}
-        order = [positions.get(id(tensor), -1) for tensor in self.compiled_for.match(call)]
-        if sorted(order) != list(range(len(given))):  # A default is a tensor.
-            return None
-        return [(x.dtype, x.shape) for x in given], None if order == sorted(order) else order
-
-    def prepare(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Contiguous tensors outside autograd. They are copies only if they have to be."""
-        return self._synthetic or [
-            tensor if tensor.is_contiguous() and not tensor.requires_grad else self._convert(tensor)
-            for tensor in given
-        ]
-
-    def copy_back(self, given: Sequence[torch.Tensor], used: Sequence[torch.Tensor]) -> None:
-        """Pass on the changes that ``forward`` made to copies."""
-        for index in self._changed:
-            if not given[index].is_contiguous() and not self._synthetic:
-                given[index].detach().copy_(used[index])
-
-    def _convert(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_contiguous() and not self._warned:
-            self._warned = True
-            logger.warning(
-                "At least one input tensor is not contiguous: "
-                "non-contiguous tensors will be converted."
-            )
-        return tensor.detach().contiguous()
-
-
-def _all_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
-
-
-def _synthetic(tensors: Sequence[torch.Tensor], mode: int | None) -> list[torch.Tensor] | None:
+def synthetic(tensors: Sequence[torch.Tensor], options: Options) -> list[torch.Tensor] | None:
     """Stand-ins for the inputs. Integers are zero, which is a valid label and a valid index."""
-    if not mode:
+    if not (mode := options._Popart.options.get("syntheticDataMode")):
         return None
     generator = torch.Generator().manual_seed(0)
     draw = torch.randn if mode == _SYNTHETIC_NORMAL else torch.rand
@@ -151,7 +76,7 @@ class Outputs:
         self._result = result
         self._constants = constants
         self._single = isinstance(result, torch.Tensor)
-        self._flat = type(result) is tuple and _all_identical(result, flatten(result))
+        self._flat = type(result) is tuple and all(map(torch.is_tensor, result)) and not PARSERS
         self._layouts = []
         for spec, output in zip(program.outputs, plan.outputs, strict=True):
             count = plan.replicas

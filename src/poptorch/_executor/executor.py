@@ -2,7 +2,6 @@
 
 import functools
 import os
-import time
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -12,18 +11,18 @@ import torch
 
 from poptorch import optim
 from poptorch._blocks import module_repr
-from poptorch._errors import create_error, impossible, require, sdk_errors, translate
+from poptorch._errors import create_error, impossible, require, sdk_errors
 from poptorch._executor import archive, timing
 from poptorch._executor import user_model as wrapping
-from poptorch._executor.arguments import Args, ArgsParser
-from poptorch._executor.compiled import Compiled, compile_model, own_options
+from poptorch._executor.arguments import Args, ArgsParser, Signature
+from poptorch._executor.compiled import Compiled, own_options
+from poptorch._executor.differences import Differences
 from poptorch._executor.optimizer_binding import OptimizerBinding
 from poptorch._executor.optimizer_state import DeviceState
 from poptorch._logging import logger
 from poptorch.enums import ConnectionType
 from poptorch.options import Options
 from tremula import report
-from tremula.errors import TremulaError
 from tremula.runtime.executable import Executable
 from tremula.runtime.summary import Summary
 
@@ -51,9 +50,6 @@ class PoplarExecutor(timing.Latencies):
         self._args_parser = ArgsParser(model)
         self._options = own_options(options, training)
         self._offline = self._options.connection_type == ConnectionType.Never
-        self._training_calls = wrapping.training_calls(self._user_model)
-        self._calls_seen = 0
-        self._times: tuple[float, ...] = ()
         self._binding: OptimizerBinding | None = None
         self.per_replica_params: dict[str, Any] = {}
         if training:
@@ -65,6 +61,7 @@ class PoplarExecutor(timing.Latencies):
             wrapping.wrap(self._user_model, self)
         else:
             require(optimizer is None, "Optimizer should be None for inference")
+        self._differences = Differences(model, self._user_model, self._binding)
 
     @property
     def model(self) -> Any:
@@ -98,59 +95,30 @@ class PoplarExecutor(timing.Latencies):
                 "use model.compile(inputs) instead of model(inputs)"
             )
         compiled = self._compiled or self._compile(self._args_parser(args, kwargs))
-        given = compiled.inputs.tensors(args, kwargs)
         if not compiled.device.attached:
             self.attachToDevice()
-        binding = self._binding
-        if binding is None:
-            if self._calls_seen != self._training_calls.count:
+        if self._binding is None:
+            if compiled.weights.behind:
                 logger.debug("Implicit copyWeightsToDevice()")
                 self.copyWeightsToDevice()
-        elif binding.out_of_step:
+        elif self._binding.out_of_step:
             self._restore_optimizer_state()
-        anchors = compiled.anchors
-        loss_scale = compiled.executable.loss_scale if anchors.in_use else 1.0
-        started = time.perf_counter()
-        inputs = compiled.inputs.prepare(given)
-        prepared = time.perf_counter()
-        try:
-            outputs = compiled.executable.run(inputs)
-            self._note_training(compiled)
-        except BaseException as error:  # Ctrl-C may follow some updates, or cut the note short.
-            self._note_training(compiled)
-            if isinstance(error, TremulaError):
-                raise translate(error) from None
-            raise
-        computed = time.perf_counter()
-        compiled.inputs.copy_back(given, inputs)
-        tensors = compiled.outputs.tensors(outputs)
-        if anchors.in_use:
-            own = len(tensors) - len(anchors.streamed)
-            anchors.keep(tensors[own:], compiled.executable, self._optimizer_state, loss_scale)
-            del tensors[own:]
-        self._times = (started, prepared, computed, time.perf_counter())
-        return compiled.outputs.result(tensors)
-
-    def _note_training(self, compiled: Compiled) -> None:
-        if self._binding is not None:
-            compiled.weights.mark_stale(self._model)
-            self._binding.note_update()
-            self._training_calls.count += 1
+        self._differences.before_call(compiled.weights)
+        return compiled.run(args, kwargs)
 
     @sdk_errors()
     def _compile(self, arguments: Args) -> Compiled:
         if self._training and wrapping.trainer_of(self._user_model) is not self:
             wrapping.wrap(self._user_model, self)
-        self._compiled = compiled = compile_model(
+        self._compiled = compiled = Compiled(
             self._model,
-            self._args_parser,
-            arguments,
+            Signature(self._args_parser, arguments),
             self._options,
             self._binding,
             self.per_replica_params,
+            self._differences,
             owner=self,
         )
-        self._calls_seen, self._times = self._training_calls.count, ()
         if compiled.device.attached:
             self._restore_optimizer_state()
         return compiled
@@ -188,7 +156,7 @@ class PoplarExecutor(timing.Latencies):
     ) -> None:
         """Write what ``poptorch.load`` needs or, without the model, ``loadExecutable``."""
         compiled = self._require_compiled()
-        inputs, (seed, position) = compiled.inputs.compiled_for, compiled.executable.rng_state
+        inputs, (seed, position) = compiled.signature.arguments, compiled.executable.rng_state
         self.copyWeightsToHostIfNeeded()
         rng_state = (self.rng_state if position else [seed]) if save_rng_state else None
         settings = (self._training, self._options, inputs, self.per_replica_params, rng_state)
@@ -236,7 +204,7 @@ class PoplarExecutor(timing.Latencies):
         if (compiled := self._compiled) is None:
             return {event: [[]] for event in timing.EVENTS}
         inputs = len(compiled.executable.program.inputs)
-        return timing.counters(self._times, compiled.plan, inputs, compiled.inputs.synthetic)
+        return timing.counters(compiled.times, compiled.plan, inputs, bool(compiled.synthetic))
 
     def compilationTime(self) -> timedelta:
         """The time spent on capture, transforms and, so far, native code."""
@@ -274,7 +242,6 @@ class PoplarExecutor(timing.Latencies):
         Training that the host has not yet read is lost, as in the SDK.
         """
         self._require_compiled().weights.to_device(self._model)
-        self._calls_seen = self._training_calls.count
 
     @sdk_errors()
     def copyNamedBuffersToDevice(self) -> None:
@@ -377,7 +344,7 @@ class PoplarExecutor(timing.Latencies):
 
     @property
     def _executable_inputs(self) -> Args | None:
-        return self._compiled.inputs.compiled_for if self._compiled else None
+        return self._compiled.signature.arguments if self._compiled else None
 
     @property
     def _optimizer(self) -> Any:

@@ -15,14 +15,18 @@ from typing import Any
 import torch
 
 from poptorch._errors import create_error
+from poptorch._executor.sharing import SharingState
+from poptorch._executor.user_model import notice_clipping, training_calls
 from poptorch._logging import logger
+from tremula._torch.tracing import real_tensors, version
 from tremula.capture.containers import flatten
+from tremula.graph import Key
 from tremula.program import Program
-from tremula.runtime.executable import Executable
 from tremula.runtime.interrupts import DeferredInterrupt
 
 _OWNER = "_poptorch_stale_in"
 _PROPERTIES = ("shape", "dtype", "device", "layout", "ndim", "requires_grad", "grad", "is_leaf")
+_GET_GRADIENT = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 _READS_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(torch.Tensor, name).__set__ for name in ("requires_grad", "grad")),
@@ -43,8 +47,13 @@ class HostWeights:
     gone. It refers to them, and to the executor, only weakly: there is no cycle to collect.
     """
 
-    def __init__(self, executable: Executable, program: Program, executor: Any) -> None:
-        self._executable = executable
+    def __init__(self, program: Program, model: Any, seed: int | None, executor: Any) -> None:
+        self._training_calls = training_calls(executor._user_model)
+        self._calls_seen = self._training_calls.count
+        tensors = _select(model, program.state)
+        self.sharing = SharingState(program, tensors, seed, self._training_calls)
+        self.state = self.sharing.state
+        self._versions = _versions(tensors)
         self._names = tuple(program.state)
         self._changing = {*program.trainable, *program.written}
         self._executor = weakref.ref(executor)
@@ -56,7 +65,18 @@ class HostWeights:
     def stale(self) -> bool:
         return bool(self._stale)
 
-    def mark_stale(self, model: Any) -> None:
+    @property
+    def behind(self) -> bool:
+        """Whether the model has been trained since its weights were last sent."""
+        return self._calls_seen != self._training_calls.count
+
+    def edited(self, model: Any) -> list[str]:
+        """The tensors that the host has changed, and not sent."""
+        now = _versions(named_tensors(model))
+        return [name for name, seen in self._versions.items() if now.get(name) != seen]
+
+    def note_training(self, model: Any) -> None:
+        self._training_calls.count += 1
         if not self._all_marked:
             with DeferredInterrupt():
                 self._mark(model)
@@ -84,7 +104,16 @@ class HostWeights:
 
     def to_host(self, model: Any) -> None:
         stale = self._own_stale_tensors()
-        self._fetch(stale if self._only_stale else stale | _select(model, self._names))
+        if self._only_stale:
+            return self._fetch(stale)
+        tensors = _select(model, self._names)
+        apart = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if name in self._changing or not self.sharing.is_the_hosts(name, tensor)
+        }
+        self._fetch(stale | apart)
+        self._versions = _versions(tensors)
 
     def to_device(self, model: Any, names: Iterable[str] | None = None) -> None:
         """Send the host's values as they are. For stale ones, that undoes the training."""
@@ -96,8 +125,11 @@ class HostWeights:
             name: _raw(t) if held.get(name) is t else t.detach() for name, t in tensors.items()
         }
         with DeferredInterrupt():
-            self._executable.write_state(values)
+            self.sharing.write(tensors, values)
             self._unmark(tensors)
+        self._versions |= _versions(tensors)
+        if names is None:
+            self._calls_seen = self._training_calls.count
 
     @contextlib.contextmanager
     def _implicitly(self) -> Iterator[None]:
@@ -113,7 +145,7 @@ class HostWeights:
 
     def _fetch(self, tensors: dict[str, torch.Tensor]) -> None:
         logger.debug("Writing weights from IPU to host.")
-        values = self._executable.read_state(list(tensors))
+        values = {name: self.state.read(Key("state", name)) for name in tensors}
         with DeferredInterrupt():  # Or some weights would be new, and others old.
             self._unmark(list(self._stale))
             for name, tensor in tensors.items():
@@ -150,6 +182,11 @@ def _select(model: Any, names: Iterable[str]) -> dict[str, torch.Tensor]:
         ) from None
 
 
+def _versions(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[int, int]]:
+    with real_tensors():  # Or a stale tensor would fetch its value.
+        return {name: (id(x), 0 if x.is_inference() else version(x)) for name, x in tensors.items()}
+
+
 def _overwrite(name: str, tensor: torch.Tensor, value: torch.Tensor) -> None:
     if tensor.shape != value.shape:
         raise create_error(
@@ -183,6 +220,8 @@ def _torch_function(
     cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     if func in _READS_NO_VALUES:
+        if func == _GET_GRADIENT:
+            notice_clipping()
         return _without_fetching(func, args, kwargs)
     if not _refresh(flatten((args, kwargs))):
         fetch_everything()  # The tensor is somewhere unusual, such as inside a slice.

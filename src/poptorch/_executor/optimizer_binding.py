@@ -51,6 +51,12 @@ class OptimizerBinding:
             self._apply(self._state, settings)
         self._settings = settings
 
+    def has_unapplied_changes(self) -> bool:
+        try:
+            return optimizer_settings.read(self.optimizer, self._automatic) != self._settings
+        except (AssertionError, ValueError):  # For ``set`` to refuse.
+            return True
+
     def make_plan(
         self, weights: Mapping[str, torch.Tensor], trainable: Collection[str]
     ) -> plan.Optimizer:

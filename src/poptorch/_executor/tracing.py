@@ -35,6 +35,7 @@ class Trace:
     constants: dict[int, torch.Tensor]
     """Host tensors in the result, by position. They come back as they are."""
     hints: list[Hint]
+    loss_marked_by_user: bool
 
 
 def trace(
@@ -48,11 +49,11 @@ def trace(
     strided = options._Popart.options.get("groupNormStridedChannelGrouping")
     results: list[Any] = []
     constants: dict[int, torch.Tensor] = {}
-    hints: list[Hint] = []
+    compilation = Compilation(options, training, (), [])
 
     def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         bound = arguments.with_tensors(inputs)
-        compilation = Compilation(options, training, inputs, hints)
+        compilation.inputs = inputs
         with (
             compiling(compilation),
             _blocks.placing(options._execution_strategy),
@@ -75,7 +76,8 @@ def trace(
     )
     if constants:
         warnings.warn("Output expected to be on the IPU but is on cpu", stacklevel=2)
-    return Trace(anchors.complete(program), results[0], constants, hints)
+    program = anchors.complete(program)
+    return Trace(program, results[0], constants, compilation.hints, compilation.loss_marked_by_user)
 
 
 class _StridedGroupNorm(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """What wrapping adds to the user's model: ``destroy()``, and weights that can be grouped."""
 
 import copyreg
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from poptorch._logging import warn_once
 from poptorch.enums import CommGroupType, VariableRetrievalMode
+from tremula._torch.modules import callers
 
 _EXECUTOR = "_poptorch_executor"
 
@@ -21,12 +24,24 @@ class TrainingCalls:
 
 _training_calls = WeakIdKeyDictionary()
 _suspended = WeakIdKeyDictionary()
+_said: set[str] = set()
 
 
 def training_calls(model: Any) -> TrainingCalls:
     if not isinstance(model, torch.nn.Module):
         return TrainingCalls()
     return _training_calls.setdefault(model, TrainingCalls())
+
+
+def notice_clipping() -> None:
+    """Warn if it is PyTorch's clipping that asks for a trained model's weights or gradients."""
+    files = (frame.f_code.co_filename for frame in itertools.islice(callers(), 8))
+    if torch.nn.utils.clip_grad.__file__ in files:
+        warn_once(
+            _said,
+            "Gradients stay on the device, so clip_grad_norm_() and clip_grad_value_() do nothing. "
+            "Pass max_grad_norm to an optimiser from poptorch.optim.",
+        )
 
 
 def trainer_of(model: Any) -> Any:
@@ -65,6 +80,7 @@ def wrap(model: torch.nn.Module, executor: Any) -> None:
     """Give the model a subclass with the executor's ``destroy``. Copies do not inherit it."""
     check_unwrapped(model)
     unwrap(model)
+    _said.clear()
     original: Any = type(model)
 
     def destroy(self: torch.nn.Module) -> None:
@@ -80,7 +96,8 @@ def wrap(model: torch.nn.Module, executor: Any) -> None:
         # Stale tensors fetch themselves, but a few calls, such as torch.tensor(), go unseen.
         def method(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             result = getattr(original, name)(self, *args, **kwargs)
-            copyWeightsToHostIfNeeded(self)
+            if copyWeightsToHostIfNeeded(self) and name == "named_parameters":
+                notice_clipping()
             return result
 
         return method

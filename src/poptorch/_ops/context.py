@@ -23,6 +23,7 @@ class Compilation:
     overlapped_outputs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """What was given to ``set_overlap_for_output``, and what it returned."""
     in_multi_conv: bool = False
+    loss_marked_by_user: bool = False
 
 
 _current: ContextVar[Compilation | None] = ContextVar("poptorch_compilation", default=None)

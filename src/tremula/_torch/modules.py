@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 NORMALISATIONS = nn.modules.batchnorm._NormBase
+DROPOUTS = nn.modules.dropout._DropoutNd
 MASK_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 """Asked by ``nn.TransformerEncoder``, to choose a path with data-dependent shapes."""
 GROUPED_MM = torch._grouped_mm
@@ -90,6 +91,10 @@ def backward_hooks(layer: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
         return [], [], []
     full, deprecated = layer._get_backward_hooks()
     return layer._get_backward_pre_hooks(), full, deprecated
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def state_tables(layer: nn.Module) -> dict[str, dict[str, Any]]:
