@@ -1,8 +1,6 @@
 """DataLoader."""
 
 import copy
-import multiprocessing
-import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from poptorch._data import partition, position, rebatch
 from poptorch._data.accessor import AsynchronousDataAccessor, count_elements
+from poptorch._data.worker import start_method
 from poptorch._errors import create_error, require
 from poptorch._logging import logger
 from poptorch.enums import DataLoaderMode
@@ -92,7 +91,11 @@ class DataLoader(torch.utils.data.DataLoader):
         self._rebatched_size = None
         self._position: dict[str, Any] = {"epoch": 0, "taken": 0, "start": None}
         self._async_options = async_options or {}
-        if num_workers and kwargs.get("multiprocessing_context") is None and _forks_by_default():
+        if (
+            num_workers
+            and kwargs.get("multiprocessing_context") is None
+            and start_method() == "fork"
+        ):
             kwargs["multiprocessing_context"] = "fork"
 
         if partitioned:
@@ -233,12 +236,6 @@ class DataLoader(torch.utils.data.DataLoader):
                 "accepts. Pad it, or use drop_last=True.",
                 combined,
             )
-
-
-def _forks_by_default() -> bool:
-    """IPU programs expect workers to fork on Linux, which Python's default does not from 3.14."""
-    default = multiprocessing.get_all_start_methods()[0]
-    return sys.platform == "linux" and multiprocessing.get_start_method(True) in (None, default)
 
 
 def _rebatches(mode: DataLoaderMode, drop_last: bool) -> bool:

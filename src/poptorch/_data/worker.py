@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection
@@ -27,6 +28,13 @@ _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_TO_LEAVE = 3
 
 
+def start_method() -> str | None:
+    """IPU programs expect workers to fork on Linux, which Python's default does not from 3.14."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    is_default = chosen in (None, multiprocessing.get_all_start_methods()[0])
+    return "fork" if sys.platform == "linux" and is_default else chosen
+
+
 class Worker:
     """Starts the process and waits for its first item, so that a broken data set fails at once."""
 
@@ -46,7 +54,7 @@ class Worker:
             load_indefinitely,
             early_preload,
             seed=int(torch.empty((), dtype=torch.int64).random_()),
-            start_method=multiprocessing.get_start_method(allow_none=True),
+            start_method=start_method(),
         )
         with tempfile.TemporaryDirectory(prefix="poptorch-data-") as folder:
             self._start(source, settings, strategy, Path(folder))
