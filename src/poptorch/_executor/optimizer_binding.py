@@ -114,8 +114,9 @@ class OptimizerBinding:
 
     def disconnect(self) -> None:
         self._let_go()
-        if (state := self._torch_state) is not None:
-            self.optimizer.state, state.device = state.fetch(), None
+        # The other processes may have ended, so their shards are fetched only if they are read.
+        if self._state and not self._state.spans_processes and self._torch_state is not None:
+            self.optimizer.state = self._torch_state.fetch()
         self._state = None
 
     @property

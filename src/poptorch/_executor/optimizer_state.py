@@ -72,9 +72,7 @@ class DeviceState:
 
     @property
     def spans_processes(self) -> bool:
-        """Whether reading the state needs every process."""
-        own = self._executable.plan
-        return own.processes > 1 and (own.optimizer_location.sharded or own.weight_location.sharded)
+        return self._executable.plan.processes > 1
 
     def read(self) -> tuple[Tensors, Tensors]:
         """``ipu_state`` and ``ipu_param``."""

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from poptorch._executor.optimizer_state import DeviceState
-from poptorch._logging import logger
 from tremula import plan
 from tremula.sdk.state_names import STEP, state_prefixes
 
@@ -25,7 +24,7 @@ class TorchState(MutableMapping[Any, Any]):
         self, entries: Mapping[Any, Any], device: DeviceState, weights: Mapping[str, torch.Tensor]
     ) -> None:
         """``weights`` are the optimiser's, by name."""
-        self.device: DeviceState | None = device
+        self.device = device
         self.behind = False
         self._entries: dict[Any, Any] = defaultdict(dict, entries)
         self._weights = weights
@@ -33,7 +32,6 @@ class TorchState(MutableMapping[Any, Any]):
         self._prefixes = {names[slot]: x for slot, x in state_prefixes(device.rule).items()}
 
     def send(self) -> None:
-        assert self.device is not None
         tensors = {}
         for name, weight in self._weights.items():
             for key, x in self._entries.get(weight, {}).items():
@@ -46,12 +44,7 @@ class TorchState(MutableMapping[Any, Any]):
 
     def fetch(self) -> dict[Any, Any]:
         device, behind, self.behind = self.device, self.behind, False
-        if behind and device is not None and device.spans_processes:
-            logger.warning(
-                "The state of a torch.optim optimiser stays on the device when it is sharded "
-                "across processes. To save it, use poptorch.optim."
-            )
-        elif behind and device is not None:
+        if behind:
             tensors, _ = device.read()
             for name, weight in self._weights.items():
                 found = {k: tensors.get(prefix + name) for k, prefix in self._prefixes.items()}
