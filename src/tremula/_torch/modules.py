@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -53,13 +53,16 @@ def operator_name(function: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def replaced(module: ModuleType, attributes: Mapping[str, Any]) -> Iterator[None]:
-    originals = {name: getattr(module, name) for name in attributes}
-    vars(module).update(attributes)
+def replaced(owner: object, attributes: Mapping[str, Any]) -> Iterator[None]:
+    table = vars(owner)
+    originals = {name: table[name] for name in attributes if name in table}
+    table.update(attributes)
     try:
         yield
     finally:
-        vars(module).update(originals)
+        for name in attributes.keys() - originals.keys():
+            del table[name]
+        table.update(originals)
 
 
 def checkpoints_as(
