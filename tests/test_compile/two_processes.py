@@ -3,7 +3,6 @@
 import copy
 
 import torch
-import torch.distributed as dist
 
 import tremula
 from tests.test_compile.plain import TOLERANCES, batch, everything, plain
@@ -32,10 +31,13 @@ for shard in (False, True):
     for number, sizes in enumerate([(4, 4), (4, 4), (4, 3), (4, 4), (2, 2), (4, 4), (4, 4)]):
         step(*halves(number, sizes)[index])
         oracle(*halves(number, sizes))
+        if number == 0 and index == 0:
+            torch.testing.assert_close(
+                everything(model, optimizer), everything(twin, twins_optimizer), **TOLERANCES
+            )
         if number == 4:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     assert optimizer.state[model[0].weight]["exp_avg"].numel() == (4500 if shard else 9000)
     expected = everything(twin, twins_optimizer)
     torch.testing.assert_close(everything(model, optimizer), expected, **TOLERANCES)
-dist.barrier()
 print("equal")

@@ -1,5 +1,6 @@
 """Replicas in several processes, each of which has a batch of its own."""
 
+import itertools
 import zlib
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from tremula._compile.job import Job
 from tremula._compile.settings import Settings
 from tremula._compile.update import Update
 from tremula.plan import Plan
+from tremula.runtime import process_group
 from tremula.runtime.agreement import Agreement
 from tremula.runtime.state import State
 
@@ -25,7 +27,9 @@ class Processes:
         assert settings.optimizer is not None
         for group in settings.optimizer.param_groups:
             for weight in group["params"]:
-                dist.broadcast(weight.detach(), 0)
+                x, route = process_group.route(weight.detach().contiguous())
+                dist.broadcast(x, 0, route)
+                weight.detach().copy_(x)
         if settings.shard:
             settings.optimizer.register_state_dict_pre_hook(lambda _: self.gather())
 
@@ -48,18 +52,12 @@ class Processes:
         return not self._agreement.all(not condition)
 
     def mean(self, loss: Tensor) -> Tensor:
-        dist.all_reduce(share := loss / self._count)
-        return share
+        return _summed(loss / self._count)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         anywhere = self._agreement.maximum([x.grad is not None for x in weights])
-        pending = []
-        for weight, has_gradient in zip(weights, anywhere, strict=True):
-            if has_gradient:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                pending.append(dist.all_reduce(weight.grad, async_op=True))
-        for work in pending:
-            work.wait()
+        for x in itertools.compress(weights, anywhere):
+            x.grad = _summed(torch.zeros_like(x) if x.grad is None else x.grad)
 
     def holds_shards(self) -> bool:
         return self._shards is not None
@@ -88,3 +86,9 @@ class Processes:
             device = shard.device
             if home.get(key.name[1]) is shard:
                 home[key.name[1]] = whole.to(device)
+
+
+def _summed(own: Tensor) -> Tensor:
+    x, route = process_group.route(own)
+    dist.all_reduce(x, group=route)
+    return x.to(own.device)
