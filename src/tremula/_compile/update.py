@@ -22,6 +22,7 @@ _NUMBERS = (
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 """The rules' coefficients have float32's precision."""
 _CLIP_EPS = 1e-6
+_IMMUTABLE = {bool, int, float, tuple}
 _FIRST = itemgetter(0)
 
 
@@ -103,6 +104,7 @@ class Update:
         self._groups = [groups[index] for index, _ in cohorts]
         self._read = itemgetter(*(k for k in (*_NUMBERS, *pytorch.SWITCHES) if k in groups[0]))
         self._places, self._lists = places, [groups, *(group["params"] for group in groups)]
+        self._switches = list(map(_switches, self._groups))
         self._last: Any = None
         self.sharded = settings.shard
         self.look()
@@ -132,12 +134,12 @@ class Update:
         now = [*map(self._read, self._groups)], [count[0] - first for count in self._leaders]
         if self._last is not None and now == self._last:
             return True
-        for group, old in zip(self._groups, self.plan.groups, strict=True):
-            if _structure(group, old.weights) != old:
-                return False
+        if list(map(_switches, self._groups)) != self._switches:
+            return False
         self.hyper = list(map(_hyper, self._groups, now[1]))
-        changes_in_place = any(not _is_immutable(values) for values in now[0])
-        self._last = None if changes_in_place else now
+        values = [x for group in self._groups for x in group.get("betas", ())]
+        kinds = {type(x) for row in (values, *now[0]) for x in row}
+        self._last = now if kinds <= _IMMUTABLE else None
         return True
 
     @property
@@ -150,8 +152,8 @@ class Update:
             count[0] += steps
 
 
-def _is_immutable(x: Any) -> bool:
-    return all(map(_is_immutable, x)) if type(x) is tuple else isinstance(x, int | float)
+def _switches(group: Mapping[str, Any]) -> list[str]:
+    return list(filter(group.get, ("weight_decay", *pytorch.SWITCHES)))
 
 
 def _structure(group: Mapping[str, Any], weights: tuple[str, ...] = ()) -> plan.Group:
