@@ -12,6 +12,13 @@ import poptorch
 from benchmarks import models, processes
 from benchmarks.output import table
 from benchmarks.processes import MB, Remote
+from tremula import collectives
+
+_ONE_FOR_EACH_REPLICA = (
+    poptorch.CommGroupType.NoGrouping,
+    0,
+    poptorch.VariableRetrievalMode.OnePerGroup,
+)
 
 
 @dataclass(frozen=True)
@@ -25,8 +32,21 @@ class Case:
     off_chip: bool = False
     sharded: bool = False
     instances: int = 1
+    tensor_parallel: bool = False
     budget_mb: int | None = None
     """Micro-batches are fused only if this is set."""
+
+
+class SplitLayers(torch.nn.Module):
+    """Two layers, whose hidden features are divided among the replicas."""
+
+    def __init__(self, width: int, replicas: int) -> None:
+        super().__init__()
+        self.up = torch.nn.Parameter(torch.randn(replicas, width, width // replicas) / width**0.5)
+        self.down = torch.nn.Parameter(torch.randn(replicas, width // replicas, width) / width**0.5)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return collectives.all_reduce((x @ self.up).relu() @ self.down).relu()
 
 
 class Probe:
@@ -38,6 +58,9 @@ class Probe:
         import popdist.poptorch
 
         model = models.mlp(*[case.width] * (case.depth + 1))
+        if case.tensor_parallel:
+            pairs = (SplitLayers(case.width, case.instances) for _ in range(case.depth // 2))
+            model = models.Classifier(torch.nn.Sequential(*pairs))
         for stage in range(1, case.stages):
             poptorch.BeginBlock(model.network[2 * stage * case.depth // case.stages], ipu_id=stage)
         options = popdist.poptorch.Options()
@@ -53,6 +76,8 @@ class Probe:
             location.useReplicatedTensorSharding(case.sharded)
         )
         trainer = poptorch.trainingModel(model, options, poptorch.optim.AdamW(model.parameters()))
+        if case.tensor_parallel:
+            trainer.per_replica_params |= dict.fromkeys(model.state_dict(), _ONE_FOR_EACH_REPLICA)
         rows = case.accumulation * case.micro_batch
         x, labels = torch.randn(rows, case.width), torch.randint(10, (rows,))
         self._model_and_data = processes.resident()
@@ -106,6 +131,7 @@ _CASES = {
     "128 MB of weights, 256 MB of AdamW state": _WIDE,
     "the same, state sharded over 2 processes": replace(_WIDE, sharded=True, instances=2),
     "the same, state sharded over 4 processes": replace(_WIDE, sharded=True, instances=4),
+    "the same, tensor parallel over 4 processes": replace(_WIDE, tensor_parallel=True, instances=4),
     "the same, state off chip": replace(_WIDE, off_chip=True),
     "64 layers, batch 8,192": _DEEP,
     "the same, with recomputation": replace(_DEEP, recompute=True),

@@ -28,6 +28,7 @@ LAUNCHED = {
     "instances": "3 updates of 16 samples",
     # Only the three square matrices are large enough to share out.
     "sharded_state": f"holds {STATE_BYTES - 4 * 3 * 128 * 128 // 2:,} bytes",
+    "tensor_parallel": "holds 32,768 of 65,536 bytes",
 }
 
 
