@@ -82,3 +82,15 @@ def test_a_failure_on_one_host_stops_the_other(two_hosts, tmp_path):
 def test_groups_of_replicas_over_four_processes():
     job = run(*POPRUN, "--num-instances=4", sys.executable, PROGRAMS / "mesh.py")
     assert (job.status, job.out) == (0, "[1,0]<stdout>:all checks passed\n"), job.err
+
+
+def test_an_instance_that_stays_to_answer_reads_is_still_blamed_for_its_exit():
+    script = """if True:
+        import sys, popdist
+        from tremula.runtime import meeting
+        popdist.init()
+        spread_state = meeting.GatherOnRequest(print)
+        sys.exit(3) if popdist.getInstanceIndex() else popdist.synchronize()
+    """
+    job = run(*POPRUN, "--num-instances=2", sys.executable, "-c", script)
+    assert job.status == 3, job.err

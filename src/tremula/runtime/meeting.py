@@ -2,8 +2,8 @@
 
 Reading state that is spread over processes is a collective, yet programs save checkpoints from
 one process. So a reader brings a request, and the others answer it wherever they next meet: at
-the start of a call, in popdist, or when they end. All messages have one length, so that any two
-meetings match.
+the start of a call, in popdist, or when they end. Every meeting opens with a message of
+one length, so that any two match.
 """
 
 import atexit
@@ -48,7 +48,7 @@ def maximum(numbers: Sequence[int] = ()) -> list[int]:
         )
     if dropped:
         _forget_dropped()
-    return agreed + (maximum(rest) if rest else [])
+    return agreed + (_largest(rest) if rest else [])
 
 
 def broadcast(x: Tensor, root: int) -> Tensor:
@@ -108,14 +108,18 @@ def reporting_failure() -> Iterator[None]:
         ) from error
 
 
+def _largest(numbers: Sequence[int]) -> list[int]:
+    message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    with reporting_failure():
+        dist.all_reduce(message, dist.ReduceOp.MAX, process_group.group())
+    return message.tolist()
+
+
 def _meet(numbers: list[int], request: int = _NO_REQUEST) -> list[int]:
     """Answer the highest request until that is our own, or there is none."""
     own = [request, *numbers, *[0] * (2 + _NUMBERS - len(numbers))]
     while True:
-        message = torch.tensor(own, dtype=torch.int64, device="cpu")
-        with reporting_failure():
-            dist.all_reduce(message, dist.ReduceOp.MAX, process_group.group())
-        highest, *agreed = message.tolist()
+        highest, *agreed = _largest(own)
         if highest == request:
             return agreed[: len(numbers)]
         _answer(highest)

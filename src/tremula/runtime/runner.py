@@ -133,11 +133,8 @@ class Runner:
         self, call: Mapping[Key, Tensor], binding: Binding, watch: Watch | None
     ) -> InputError | None:
         slots, binding.input_check.watch = self.step.layout.slots, watch
-        whole = {
-            key: x.flatten(0, 1).to(slots[key].device)
-            for key, x in call.items()
-            if key in self._checked
-        }
+        checked = self._checked & call.keys()
+        whole = {key: call[key].flatten(0, 1).to(slots[key].device) for key in checked}
         binding.input_check.run(whole, 1, ctypes.c_int64())
         return self._failure(self._early_checks)
 

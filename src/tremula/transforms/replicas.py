@@ -41,6 +41,8 @@ def _gather_replicas(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
         by_replica = _Gather.apply(by_replica, ranks)
     present = [rank * each + r for rank in ranks.members(lanes.process_index) for r in range(each)]
     members = [[*map(present.index, grouping.members(replica))] for replica in lanes.replica_ids]
+    if members[0] == [*range(len(present))]:  # One group, so its replicas share the result.
+        return lanes.from_grid(by_replica.transpose(0, 1).unsqueeze(1))
     gathered = by_replica[torch.tensor(members).to(by_replica.device)]
     return lanes.from_grid(gathered.movedim(2, 0))
 
