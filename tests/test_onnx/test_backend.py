@@ -57,6 +57,16 @@ def test_an_input_may_override_an_initializer():
             assert_same(prepared.run(inputs), [-inputs.get("w", floats(1, 2, 3))])
 
 
+def test_half_precision_keeps_its_types_however_it_runs():
+    inputs, weights = {"x": np.float16(normal(2, 3))}, {"w": np.float16(normal(3, 3))}
+    nodes = (
+        "a = MatMul(x, w) c = Less(a, x) y = Where(c, a, x) z = Cast<to=1>(y) h = CastLike(z, w)"
+    )
+    model = build(nodes, inputs, weights, "yzh")
+    for tuning in (None, DIRECT):
+        assert_same(backend.prepare(model, tuning=tuning).run(inputs), oracle(model, inputs), 2e-3)
+
+
 def test_a_result_does_not_alias_a_weight():
     prepared = backend.prepare(build("y = Identity(w)", {}, {"w": normal(300)}))
     for _ in range(4):

@@ -72,11 +72,11 @@ def as_array(data):
     return numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
 
 
-def error_of(case):
+def error_of(case, tuning):
     from onnx.backend.test.runner import Runner
 
     try:
-        prepared = backend.prepare(case.model, tuning=DIRECT)
+        prepared = backend.prepare(case.model, tuning=tuning)
         for inputs, outputs in case.data_sets:
             results = prepared.run(inputs)
             Runner.assert_similar_outputs(as_array(list(outputs)), results, case.rtol, case.atol)
@@ -86,11 +86,12 @@ def error_of(case):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("tuning", [None, DIRECT], ids=["interpreted", "built"])
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_node_tests(shard):
+def test_node_tests(shard, tuning):
     surprises = []
     for case in cases()[shard::SHARDS]:
-        error = error_of(case)
+        error = error_of(case, tuning)
         expected = FAILURES[reason(case)][0] if reason(case) else type(None)
         if not isinstance(error, expected):
             surprises.append(f"{case.name}: {' '.join(repr(error).split())[:400]}")

@@ -107,6 +107,28 @@ def test_it_trains_under_poptorch(kind):
     torch.testing.assert_close(module.state_dict(), eager.state_dict())
 
 
+def test_it_trains_under_compile_with_changing_shapes():
+    original = convolutional().eval()
+    module = tremula.onnx.load(export(original, torch.zeros(1, 2, 5, 5)))
+    optimizer = torch.optim.SGD(module.parameters(), 0.05, momentum=0.9)
+    step = tremula.compile(lambda x: module(x).square().mean(), optimizer, strict=True)
+    batches = [torch.tensor(normal(size, 2, 5, 5)) for size in (3, 3, 2)]
+    for x in batches:
+        step(x)
+    train(original, batches, momentum=0.9)
+    torch.testing.assert_close(list(module.parameters()), list(original.parameters()))
+
+
+def test_compile_runs_a_shape_that_depends_on_data_eagerly():
+    nodes = "c = Greater(x, zero) p = NonZero(c) a = Gather(w, p) y = ReduceSum<keepdims=0>(a)"
+    weights = {"zero": np.float32(0), "w": floats(1, 2, 3)}
+    module = tremula.onnx.load(build(nodes, {"x": normal(3)}, weights))
+    step = tremula.compile(module, torch.optim.SGD(module.parameters(), 1.0))
+    with pytest.warns(tremula.EagerWarning, match="NonZero node"):
+        assert step(torch.tensor([1.0, -1, 1])) == 4
+    assert module.w.tolist() == [0, 2, 2]
+
+
 def test_only_weights_are_parameters():
     nodes = """a = Resize(x, "", scales) b = Mul(a, half) c = MatMul(b, w) d = Add(c, bias)
         e = Greater(d, limits) q = DequantizeLinear<axis=0>(bytes, steps) y = Where(e, d, q)"""

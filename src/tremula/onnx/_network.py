@@ -20,7 +20,7 @@ from tremula.errors import InputError
 from tremula.onnx import _schemas as schemas
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import ModelError
-from tremula.onnx._importer import Graph, flatten, lower_nodes
+from tremula.onnx._importer import Graph, lower_nodes
 from tremula.onnx._lowering import Lowering
 from tremula.onnx._node import Node, Value
 from tremula.onnx._step import Step, blaming, with_inputs
@@ -52,9 +52,12 @@ class Network:
     device: torch.device = CPU
     dialect: Dialect = field(default_factory=Dialect)
     training: bool = False
+    widens: bool = False
+    """Runs hold half-precision values as float32, as the engine does on a CPU."""
 
     def __post_init__(self) -> None:
-        self.frozen = {name: _lasting(value, self.device) for name, value in self.frozen.items()}
+        self.converts = self.widens or self.device != CPU
+        self.frozen = {name: self.lasting(value) for name, value in self.frozen.items()}
         self.opsets = schemas.opsets_of(self.model)
         self.functions = schemas.functions_of(self.model.functions)
         self.memo: dict[Any, Any] = {}
@@ -62,7 +65,7 @@ class Network:
 
     def run(self, inputs: Mapping[str, Any]) -> tuple[list[Any], Work]:
         """The outputs' Values, from those of the inputs and of the other initializers."""
-        run = _Run(self, inputs, eager=True)
+        run = _Run(self, {name: self.converted(x) for name, x in inputs.items()}, eager=True)
         with contextlib.nullcontext() if self.device == CPU else self.device:
             return run.nodes(self._nodes, self.outputs), run.work
 
@@ -73,6 +76,22 @@ class Network:
         run = _Run(self, {**inputs, **state}, eager=False)
         return lower_nodes(run, self._nodes, variables, initial, self.outputs)
 
+    def converted(self, item: Any) -> Any:
+        """A Value, or a sequence of them, on the device and in the type that runs use."""
+        if isinstance(item, list) and self.converts:
+            return [self.converted(value) for value in item]
+        if not self.converts or not isinstance(item, Value):
+            return item
+        if self.widens and item.dtype in (torch.float16, torch.bfloat16):
+            return Value(item.tensor.float(), item.element_type)
+        moved = item.tensor.to(self.device)
+        return item if moved is item.tensor else Value(moved, item.narrow)
+
+    def lasting(self, value: Value) -> Value:
+        value = self.converted(value)
+        value.lasting = True
+        return value
+
 
 @dataclass
 class Work:
@@ -80,13 +99,6 @@ class Work:
 
     calls: int = 0
     bytes: int = 0
-
-
-def _lasting(value: Value, device: torch.device) -> Value:
-    if value.tensor.device != device:
-        value = Value(value.tensor.to(device), value.narrow)
-    value.lasting = True
-    return value
 
 
 class _Run(Lowering):
@@ -137,21 +149,18 @@ class _Run(Lowering):
     def _results(self, call: _Call, inputs: list[Any]) -> tuple[Any, ...]:
         if call.known is not None and call.known[0] == inputs:
             return call.known[1]
-        device = self._network.device
+        network = self._network
         if call.may_last and all(x is None or getattr(x, "lasting", False) for x in inputs):
             draws = self._draws
             # The results outlive the modes that the caller happens to be in.
-            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            with torch.inference_mode(False), torch.autocast(network.device.type, enabled=False):
                 results = self.apply(call.row, call.node, inputs)
                 if self._draws == draws and all(isinstance(x, Value) and x.static for x in results):
-                    call.known = inputs, tuple(_lasting(value, device) for value in results)
+                    call.known = inputs, tuple(map(network.lasting, results))
                     return call.known[1]
         else:
             results = self.apply(call.row, call.node, inputs)
-        if device != CPU:
-            for value in flatten([x for x in results if isinstance(x, Value | list)]):
-                value.tensor = value.tensor.to(device)
-        return results
+        return tuple(map(network.converted, results)) if network.converts else results
 
     def _record(self, row: Row, node: Node, inputs: tuple[Any, ...]) -> Any:
         self._draws += not row.folds
@@ -164,17 +173,17 @@ class _Run(Lowering):
             return tensors
         self.work.calls += 1
         self.work.bytes += sum(tensor.nbytes for tensor in tensors)
-        first = inputs[0] if inputs and inputs[0] and inputs[0].narrow else None
-        return tuple(
-            Value(x, first.narrow if first and first.dtype == x.dtype else None) for x in tensors
-        )
+        # A result has the ONNX type of the first operand that is held in the same way.
+        typed = inputs[2:] if node.op_type == "OneHot" else inputs
+        narrow = {value.dtype: value.narrow for value in reversed(typed) if value}
+        return tuple(Value(x, narrow.get(x.dtype)) for x in tensors)
 
     def _initializers(self, node: Node, graph: onnx.GraphProto) -> Mapping[str, Value]:
         key = "initializers", id(graph)
         if key not in node.memo:
             with torch.inference_mode(False):
                 found = super()._initializers(node, graph).items()
-                node.memo[key] = graph, {n: _lasting(x, self._network.device) for n, x in found}
+                node.memo[key] = graph, {n: self._network.lasting(x) for n, x in found}
         return node.memo[key][1]
 
     def _blame(self, error: Exception, subject: str) -> None:

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import defs, helper, numpy_helper
+from onnx import TensorProto, defs, helper, numpy_helper
 from onnx.backend import base
 
 from tremula.errors import DeviceError, InputError
 from tremula.graph import Key
 from tremula.onnx._checks import read_checked
 from tremula.onnx._errors import NotStaticError
-from tremula.onnx._importer import Graph, flatten
+from tremula.onnx._importer import Graph
 from tremula.onnx._inputs import fixed, match_shape, nested, placeholder
 from tremula.onnx._loading import load_model, without_data
 from tremula.onnx._network import CPU, Network
@@ -89,10 +89,12 @@ class PreparedModel(base.BackendRep):
         self._inputs = {info.name: info for info in self._model.graph.input}
         self._required = [name for name in self._inputs if name not in stored]
         self._result = base.namedtupledict("Outputs", self._outputs)
-        self._networks = {
-            place: Network(self._model, self._frozen, self._outputs, place)
-            for place in {CPU, device}
-        }
+        self._static = self._eager = Network(self._model, self._frozen, self._outputs)
+        types = [value.element_type for value in self._frozen.values()]
+        types += (info.type.tensor_type.elem_type for info in self._inputs.values())
+        widens = device == CPU and not {TensorProto.FLOAT16, TensorProto.BFLOAT16}.isdisjoint(types)
+        if widens or device != CPU:
+            self._eager = replace(self._static, device=device, widens=widens)
         self._state, self._shared = State({}), dict[Value, str]()
         self._versions: OrderedDict[Hashable, tuple[Graph, Executable]] = OrderedDict()
         self._unpaid: OrderedDict[Hashable, float] = OrderedDict()
@@ -160,10 +162,8 @@ class PreparedModel(base.BackendRep):
 
     def _interpret(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
         values = self._values(arrays, arrays)
-        for value in flatten(list(values.values())):
-            value.tensor = value.tensor.to(self._device)
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            results, work = self._networks[self._device].run(values)
+            results, work = self._eager.run(values)
         unpaid = self._unpaid.pop(key, work.calls * _BUILD_PER_CALL)
         self._unpaid[key] = unpaid - work.calls * _LOST_PER_CALL - work.bytes * _LOST_PER_BYTE
         if len(self._unpaid) > _KEPT_COUNTS:
@@ -183,7 +183,7 @@ class PreparedModel(base.BackendRep):
         self.specialised |= {n for n, data in arrays.items() if not isinstance(data, np.ndarray)}
         while True:
             try:
-                graph = self._networks[CPU].lower(self._values(arrays, self.specialised), {})
+                graph = self._static.lower(self._values(arrays, self.specialised), {})
                 break
             except NotStaticError as error:
                 sizes = [arrays[name].size for name in error.tensors]

@@ -48,7 +48,7 @@ def number_range(lowering: Lowering, node: Node, *bounds: Value) -> Value:
     count = max(math.ceil((limit - start) / delta) if floating else -((start - limit) // delta), 0)
     check_size([count])
     steps = torch.arange(count, dtype=torch.float64 if floating else torch.int64)
-    return Value((start + steps * delta).to(bounds[0].dtype))
+    return Value((start + steps * delta).to(bounds[0].dtype), bounds[0].narrow)
 
 
 @macro("Shape")
