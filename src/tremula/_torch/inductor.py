@@ -45,6 +45,7 @@ CPU_SETTINGS = {
     "fx_graph_cache": False,  # We have a cache of our own.
     "compile_threads": 1,
 }
+_MOST_KEYS = 1024
 
 
 @contextlib.contextmanager
@@ -92,6 +93,25 @@ def describe(error: Exception) -> str:
 
 
 @contextlib.contextmanager
+def _stored_keys() -> Iterator[None]:
+    """Store the steps of hashing a random key. Inductor would trace ``x`` twice in each
+    ``x ^ (x >> 15)``, and so take exponential time over a chain of them."""
+    from torch._inductor.lowering import lowerings
+
+    xor = torch.ops.aten.bitwise_xor.Tensor
+    lower = lowerings[xor]
+
+    def lower_and_store(*operands: Any) -> Any:
+        result = lower(*operands)
+        if result.get_numel() <= _MOST_KEYS:
+            result.realize()
+        return result
+
+    with mock.patch.dict(lowerings, {xor: lower_and_store}):
+        yield
+
+
+@contextlib.contextmanager
 def _compiling(module: fx.GraphModule, examples: Sequence[Tensor]) -> Iterator[None]:
     # Building for a CPU would otherwise warn that there is no CUDA runtime.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
@@ -103,6 +123,7 @@ def _compiling(module: fx.GraphModule, examples: Sequence[Tensor]) -> Iterator[N
         torch._C._DisableAutocast(),
         warnings.catch_warnings(),
         _rare_collections(),
+        _stored_keys(),
         versions.compiling(),
     ):
         warnings.simplefilter("ignore")  # About the graph, which the user did not write.
