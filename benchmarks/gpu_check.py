@@ -151,6 +151,25 @@ def _speeds(races: dict[str, _TurnTakingRace], turns: Turns) -> Iterator[str]:
             yield "\n\n".join([f"### {name} {race.state}", *failures])
 
 
+@contextlib.contextmanager
+def _errors_to(log: Path) -> Iterator[None]:
+    """Those of this process, and of all that it starts."""
+    terminal = os.dup(2)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(terminal, 2)
+
+
+def _warnings(log: Path) -> str:
+    """A side that has fallen back, or has no CUDA graph, says so only here."""
+    lines = log.read_text(errors="replace").splitlines()
+    found = dict.fromkeys(line for line in lines if "Warning" in line or "cudagraph" in line)
+    return "\n".join(["### Warnings\n\n```text", *found, "```"]) if found else "No side warned."
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=_WORK, metavar="NAME")
@@ -184,7 +203,8 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
     summary, *tables = _speeds(races, turns)
     log = (scratch / "tests.log").read_text(errors="replace")
     head = f"# GPU check\n\n{machine}. It took {time.monotonic() - start:.0f} s."
-    parts = [head, summary, f"### The tests {verdict}\n\n```text\n{log}```", *tables]
+    parts = [head, summary, _warnings(scratch / "stderr.log")]
+    parts += [f"### The tests {verdict}\n\n```text\n{log}```", *tables]
     with replacing(args.results) as file:
         file.write(("\n\n".join(part.strip() for part in parts) + "\n").encode())
     print(f"{head}\n\n{summary}\nThe tests {verdict}. See {args.results}.", flush=True)
@@ -193,7 +213,10 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
 
 def main() -> None:
     args = _arguments()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        _errors_to(Path(scratch, "stderr.log")),
+    ):
         good = check(args, Path(scratch))
     for child in multiprocessing.active_children():
         child.kill()

@@ -1,5 +1,9 @@
 """The kernels compile for real GPUs, which needs none: Triton brings NVIDIA's assembler."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,3 +43,19 @@ def test_kernels_compile_and_fit(capability, dtype, depth, monkeypatch, tmp_path
     triton_losses.to_slopes(x[0, 0, 0], torch.zeros(128).long(), torch.empty(128), -100, 50)
     assert len(built) == 4 and all(kernel.asm["cubin"] for kernel in built)
     assert max(kernel.metadata.shared for kernel in built) <= LEAST_SHARED_MEMORY
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real compiler runs in other tests")
+def test_a_whole_step_becomes_triton_code_that_still_rounds(fake_gpu):
+    command = [sys.executable, "-m", "tests.test_cuda.triton_code"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"= torch\.ops\.([\w.]+)\.default\(", done.stdout)) == {
+        "tremula_kernels.attention",
+        "tremula_kernels.padded_output_loss",
+    }
+    # Stochastic rounding subtracts the nearest half from the exact number.
+    rounding = (
+        r"(\w+) = (\w+)\.to\(tl\.float16\)\n\s+\w+ = \1\.to\(tl\.float32\)\n(?:.*\n){,8}.* = \2 - "
+    )
+    assert re.search(rounding, done.stdout)

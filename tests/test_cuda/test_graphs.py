@@ -133,5 +133,6 @@ def test_iterations_replay_a_cuda_graph(monkeypatch):
     runs, original = [], GraphLoop.run
     monkeypatch.setattr(GraphLoop, "run", lambda *args: runs.append(original(*args)))
     run = Run(OPTIMIZERS["adam"], iterations=18, calls=3)
-    run.check(Staged(1), run.options("inductor"), tolerance=1e-3)
-    assert len(runs) == 2
+    for _ in ("compiled", "from the cache"):
+        assert run.check(Staged(1), run.options("inductor"), tolerance=1e-3).backend == "inductor"
+    assert len(runs) == 4
