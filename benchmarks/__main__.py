@@ -11,12 +11,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import agreement, distributed, memory, output, processes, quick, scaling
+from benchmarks import agreement, distributed, memory, output, processes, quick, scaling, start
 from benchmarks.sides import RECIPES
 from benchmarks.speed import Race, Settings
 from benchmarks.workloads import REAL, SMALL, WORKLOADS
 
-_STUDIES = {"memory": memory.study, "distributed": distributed.study, "scaling": scaling.study}
+_STUDIES = {
+    "memory": memory.study,
+    "distributed": distributed.study,
+    "scaling": scaling.study,
+    "start": start.study,
+}
 _GROUPS = {"real": REAL, "small": SMALL}
 
 
@@ -75,9 +80,9 @@ def _sides(name: str, args: argparse.Namespace) -> list[str]:
 
 def _measure(name: str, args: argparse.Namespace, caches: Path, report: output.Report) -> None:
     if name in _STUDIES:
-        # The study of compile times needs empty caches.
+        # The studies of compile times need empty caches.
         with tempfile.TemporaryDirectory() as empty:
-            folder = Path(empty) if name == "scaling" else caches / name
+            folder = Path(empty) if name in ("scaling", "start") else caches / name
             return report.add_text(name, _STUDIES[name](folder, args.rounds))
     if obstacle := WORKLOADS[name].obstacle(args.device):
         return report.add_note(name, f"skipped, because {obstacle}")
@@ -98,7 +103,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         caches = (args.caches or Path(scratch)).absolute()
         for name in args.work:
-            start = time.perf_counter()
+            began = time.perf_counter()
             try:
                 if args.quick:
                     quick.check(name, args.device, caches, report)
@@ -106,7 +111,7 @@ def main() -> None:
                     _measure(name, args, caches, report)
             except (processes.Failure, agreement.Disagreement) as failure:
                 report.add_note(name, str(failure), failed=True)
-            print(f"({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr, flush=True)
+            print(f"({name} took {time.perf_counter() - began:.0f} s)", file=sys.stderr, flush=True)
     print(output.summary(report.races))
     if args.chart and report.races:
         output.chart(report.races, args.chart)
