@@ -13,6 +13,7 @@ import poptorch
 from tests.test_engine.models import Classifier, OwnGradients, Tracking
 from tests.test_engine.oracle import OPTIMIZERS, Run
 from tests.test_engine.plans import STANDARD_RECOMPUTATION, draw_case
+from tremula.kernels.embeddings import spread_rows
 from tremula.transforms import driver, lower, outline, split
 from tremula.transforms.repeats import Worth
 
@@ -20,6 +21,7 @@ from tremula.transforms.repeats import Worth
 def set_worth(monkeypatch, worth):
     monkeypatch.setattr(outline, "WORTH", worth)
     monkeypatch.setattr(split, "WORTH", worth)
+    monkeypatch.setattr(split, "MOST_TINY_OPERATORS", 0)
 
 
 @pytest.fixture
@@ -208,6 +210,7 @@ def test_a_deeper_model_has_no_more_to_trace_or_to_compile(
     monkeypatch, steps, optimizer, accumulation
 ):
     traces, trace = [], lower.trace_passes
+    monkeypatch.setattr(split, "MOST_TINY_OPERATORS", 0)
     monkeypatch.setattr(lower, "trace_passes", lambda *a: traces.append(1) or trace(*a))
     run, counts = Run(OPTIMIZERS[optimizer], 1, accumulation, calls=1), []
     for layers in (8, 12):
@@ -220,5 +223,46 @@ def test_a_deeper_model_has_no_more_to_trace_or_to_compile(
 
 def test_a_small_model_is_one_routine(steps):
     run = Run(accumulation=1)
-    run.check(Deep(LAYERS["plain"]()[:3]), run.options())
+    run.check(Deep([Layer() for _ in range(12)]), run.options())
     assert len(steps[0].routines) == 1
+
+
+class Embedded(Deep):
+    def __init__(self):
+        super().__init__(LAYERS["plain"]())
+        self.table = nn.Embedding(200_000, 6)
+
+    def data(self, count):
+        return torch.randint(200_000, (count,)), torch.randint(4, (count,))
+
+    def forward(self, tokens, labels):
+        return super().forward(self.table(tokens), labels)
+
+
+@pytest.mark.usefixtures("small_repeats")
+def test_a_tables_gradient_stays_sparse_while_it_waits_for_the_norm(steps):
+    run = Run(OPTIMIZERS["adamw-clipped"], 1, 1)
+    run.check(Embedded(), run.options())
+    assert most_places(steps[0]) >= 5
+    assert not any(routine.graph.uses([spread_rows]) for routine in steps[0].routines)
+
+
+def test_layers_in_half_precision_share_an_update_but_not_their_rounding(monkeypatch, steps):
+    model = Deep(LAYERS["plain"]()).half()
+    (x, labels), trained = model.data(3), []
+    for worth in (Worth(2, 2), Worth(0, math.inf)):
+        set_worth(monkeypatch, worth)
+        own, run = copy.deepcopy(model), Run(OPTIMIZERS["sgd"], 1, 1)
+        options = run.options().randomSeed(5)
+        options.Precision.enableStochasticRounding(True)
+        poptorch.trainingModel(own, options, run.optimizer.build(own))(x.half(), labels)
+        trained.append(dict(own.state_dict()))
+    torch.testing.assert_close(*trained, atol=0, rtol=0)
+    assert max(count for routine, count in steps[0].runs.items() if routine.writes) >= 5
+
+
+def test_a_long_python_loop_over_one_cell(steps):
+    run, model = Run(OPTIMIZERS["adam"], 1, 1), Deep([Layer(nn.LayerNorm(8))] * 100)
+    model.layers[0].down.weight.data *= 0.1
+    run.check(model, run.options(), tolerance=1e-4)
+    assert sum(len(routine.graph.nodes) for routine in steps[0].routines) < 600

@@ -210,6 +210,12 @@ class Tracer(TorchDispatchMode):
             self._lifted[id(tensor)] = (tensor, self.input(key, Spec.of(self.constants[key])))
         return self._lifted[id(tensor)][1]
 
+    def number(self, number: float, dtype: torch.dtype) -> Tensor:
+        """A constant, which unlike a literal is no part of a routine's code."""
+        with real_tensors():
+            tensor = torch.tensor(number, dtype=dtype, device=CPU)
+        return self.constant(tensor)
+
     def forget_constant(self, tensor: Tensor) -> None:
         """The real tensor is about to change, so its next use is another constant."""
         self._lifted.pop(id(tensor), None)

@@ -87,7 +87,3 @@ def to_kernel(graph: fx.Graph, consumes: bool) -> Kernel:
     source = re.sub(r"def forward\(.*", head, code.src, count=1)
     exec(compile(source, "<routine>", "exec"), code.globals)
     return code.globals["forward"]
-
-
-def to_module(graph: fx.Graph) -> fx.GraphModule:
-    return fx.GraphModule(torch.nn.Module(), graph)

@@ -12,7 +12,7 @@ from tremula.graph import Graph, new_bytes
 from tremula.kernels.library import BuildError, Library
 
 _TORCH = Path(torch.__file__).parent
-_LIBRARY = Library(
+LIBRARY = Library(
     "arena.cpp",
     ("-O1", "-std=c++20", "-fexceptions", f"-I{_TORCH}/include", f"-L{_TORCH}/lib", "-lc10"),
 )
@@ -28,20 +28,24 @@ class Arena:
     """
 
     def __init__(self) -> None:
-        weakref.finalize(self, _LIBRARY.trim).atexit = False
+        weakref.finalize(self, LIBRARY.trim).atexit = False
 
     def __enter__(self) -> None:
-        _LIBRARY.serve_this_thread(True)
+        LIBRARY.serve_this_thread(True)
 
     def __exit__(self, *_: object) -> None:
-        _LIBRARY.serve_this_thread(False)
+        LIBRARY.serve_this_thread(False)
+
+
+def is_worthwhile(graphs: Iterable[Graph]) -> bool:
+    sizes = (new_bytes(node) for graph in graphs for node in graph.nodes)
+    return sum(size for size in sizes if size >= _LARGE_TENSOR) >= _FEWEST_BYTES
 
 
 def arena_for(graphs: Iterable[Graph], cache: Cache) -> Arena | contextlib.nullcontext[None]:
     """An arena, if ``graphs`` make enough large tensors and it can be built."""
-    sizes = (new_bytes(node) for graph in graphs for node in graph.nodes)
-    if sum(size for size in sizes if size >= _LARGE_TENSOR) >= _FEWEST_BYTES:
+    if is_worthwhile(graphs):
         with contextlib.suppress(BuildError):  # The kernels warn of a missing compiler.
-            _LIBRARY.load(cache)
+            LIBRARY.load(cache)
             return Arena()
     return contextlib.nullcontext()

@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from tremula._torch.tracing import Tracer
 from tremula.cache import Cache
 from tremula.graph import Apply, Graph, Key, Spec, add_call, ancestors, is_view, value
+from tremula.kernels.builds import require
 from tremula.kernels.frozen import frozen_nodes
-from tremula.kernels.library import load_all
 from tremula.kernels.registry import ROWS
 from tremula.kernels.rows import Match, Row, Site, Stage
 from tremula.toolchain import warn_once
@@ -78,7 +78,7 @@ class Chooser:
         return rows if self.enabled else []
 
     def _buildable(self, rows: Sequence[Row]) -> list[Row]:
-        failures = load_all((each for row in rows for each in row.libraries), self.cache)
+        failures = require((each for row in rows for each in row.libraries), self.cache)
         self.hindered |= bool(failures)
         if failures:
             warn_once(next(iter(failures.values())), "PyTorch's own operators run, more slowly.")

@@ -43,7 +43,7 @@ def rounding_keys(keys: np.ndarray) -> np.ndarray:
     return np.stack([keys, mix(keys)], axis=-1).astype(np.uint32).view(np.int32)
 
 
-def round_stochastically(x: Tensor, key: Tensor, stream: int = 0) -> Tensor:
+def round_stochastically(x: Tensor, key: Tensor | Sequence[Tensor], stream: int = 0) -> Tensor:
     """float32 to float16, up or down with probabilities that make the result unbiased.
 
     The noise is ``a + b * (stream + index)`` modulo 2**32, where ``key`` holds ``a`` and ``b``.

@@ -179,7 +179,8 @@ class SegmentPass:
             builder.store(key, catch_up(old, terms.to(old.dtype), self._slopes[key.name]))
         else:
             last = lanes.to_grid(result)[-1]
-            builder.store(key, last if self._layout.slots[key].per_replica else last[0])
+            own = self._layout.slots[key].per_replica or key.name in self._layout.program.groups
+            builder.store(key, last if own else last[0])
 
     def _store_output(self, index: int, result: Value) -> None:
         key, keep = Key("output", index), self._layout.output_mode(index).keep

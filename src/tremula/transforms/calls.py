@@ -1,7 +1,7 @@
 """Graphs that call graphs: a function is vectorised and differentiated once, for many places."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +34,12 @@ class Call(Nested):
         constants = {key: tracer.constant(x) for key, x in graph.constants.items()}
         operands = [(constants if key in constants else given)[key] for key in graph.inputs]
         return dict(zip(graph.outputs, self(operands), strict=True))
+
+
+def all_nodes(graph: Graph) -> Iterator[fx.Node]:
+    """With those of the called graphs in place of the calls."""
+    for node in graph.nodes:
+        yield from all_nodes(node.target.graph) if isinstance(node.target, Call) else [node]
 
 
 def inlined(graph: Graph, which: Callable[[Call], bool] = lambda call: True) -> Graph:

@@ -5,7 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from tremula._torch.tracing import collector_paused
+from tremula.cache import Cache, folder_for
 from tremula.graph import Graph, Key, Spec
+from tremula.kernels import arena
+from tremula.kernels.builds import require, with_builds_aside
+from tremula.kernels.elementwise import passes as elementwise
 from tremula.plan import Plan, Strategy
 from tremula.program import Program
 from tremula.transforms import update
@@ -32,6 +37,7 @@ _OFF_CHIP_PIECES = 8
 """Off-chip state streams through the update in about this many pieces."""
 
 
+@collector_paused()
 def build_step(
     program: Program,
     plan: Plan,
@@ -40,7 +46,20 @@ def build_step(
     given: Given,
 ) -> Step:
     """``devices`` has the real device of each of one replica's virtual IPUs."""
+    return with_builds_aside(lambda: _transform(program, plan, devices, coefficients, given))
+
+
+def _transform(
+    program: Program,
+    plan: Plan,
+    devices: Sequence[torch.device],
+    coefficients: Coefficients | None,
+    given: Given,
+) -> Step:
     on_cpu = all(device.type == "cpu" for device in devices)
+    if on_cpu and arena.is_worthwhile([program.graph]):  # Nothing asks for these until the end.
+        fuses = plan.tuning.kernels and plan.tuning.backend != "inductor"
+        require([arena.LIBRARY, *[elementwise.LIBRARY] * fuses], Cache(folder_for(plan.tuning)))
     # First, so that later transforms meet only deterministic operators, which they may
     # vectorise or repeat.
     program = own_random_numbers(program)
@@ -181,7 +200,6 @@ def _trace_updates(layout: Layout, splitter: Splitter) -> Actions:
             else:
                 measures = update.measure(builder, gradients)
             update.apply(builder, gradients, measures)
-            update.clear_accumulators(builder, names)
             if index == len(pieces) - 1:
                 update.conclude(builder, measures)
         actions += splitter.split(f"update {index}", builder.graph(), builder.chooser)

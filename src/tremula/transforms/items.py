@@ -1,7 +1,7 @@
 """A traced graph as a list of items, in an order in which each layer's work lies together."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -11,13 +11,15 @@ from tremula._torch.nested import Nested
 from tremula.graph import Graph, Key, ancestors, is_view, tensors_in, value
 from tremula.kernels.elementwise.storage import is_dense
 from tremula.kernels.frozen import is_pure
-from tremula.transforms.calls import Call
+from tremula.transforms.calls import Call, all_nodes
 from tremula.transforms.layout import Layout
 from tremula.transforms.repeats import Item, spelling
 from tremula.transforms.schedule import Action, Actions, Ref
 
 aten = torch.ops.aten
 _ALIASES = (aten.detach.default, aten.alias.default)
+_LOOKUP_GRADIENTS = {aten.embedding_dense_backward.default, aten._embedding_bag_backward.default}
+_KEEP_ZEROS = (*_ALIASES, aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 Inner = Callable[[str, Graph, Mapping[Key, Ref]], Actions]
 """The actions that compute a named graph, given what its inputs and outputs stand for."""
@@ -37,9 +39,7 @@ def is_scheduled(work: Any) -> bool:
 
 
 def has_scheduled(call: Call) -> bool:
-    nodes = call.graph.nodes
-    inner = (node.target for node in nodes if isinstance(node.target, Call))
-    return any(map(is_scheduled, nodes)) or any(map(has_scheduled, inner))
+    return any(map(is_scheduled, all_nodes(call.graph)))
 
 
 def operands_of(scheduled: Any) -> list[fx.Node]:
@@ -58,16 +58,28 @@ def _size(node: fx.Node) -> int:
     return node.meta["note"] is None
 
 
-def _free_nodes(graph: Graph) -> set[fx.Node]:
+def _is_sparse(node: fx.Node, sparse: Collection[fx.Node]) -> bool:
+    """Whether it is a table's gradient, which kernels keep as a few rows."""
+    if node.target not in _KEEP_ZEROS:
+        return node.target in _LOOKUP_GRADIENTS and value(node).device.type == "cpu"
+    tables = [x for x in node.all_input_nodes if value(x).dim()]
+    return bool(tables) and all(x in sparse for x in tables)
+
+
+def _free_nodes(graph: Graph, sparse_rows: bool) -> set[fx.Node]:
     """What each routine makes for itself, so that routines pass only dense tensors of their own.
 
     A weight's cast is among them, or a routine could not see that the weight never changes.
+    So is a sparse gradient, which would otherwise be written out whole.
     """
     weights = {node for key, node in graph.inputs.items() if key.kind == "state"}
-    free = set(graph.inputs.values())
+    free, sparse = set(graph.inputs.values()), set()
     passed = {x for node in filter(is_scheduled, graph.nodes) for x in operands_of(node)}
     for node in (node for node in graph.nodes if node not in passed):
         if node.target is aten._to_copy.default and node.args[0] in weights:
+            free.add(node)
+        elif sparse_rows and _is_sparse(node, sparse):
+            sparse.add(node)
             free.add(node)
         elif is_view(node):
             dense = node.target is operator.getitem or all(map(is_dense, tensors_in(value(node))))
@@ -78,7 +90,7 @@ def _free_nodes(graph: Graph) -> set[fx.Node]:
 
 def items_of(graph: Graph, layout: Layout) -> Iterator[Item]:
     """Each call, whose work is its node; and then each output, whose work is its key."""
-    free = _free_nodes(graph)
+    free = _free_nodes(graph, layout.plan.tuning.kernels)
 
     def with_views(nodes: Sequence[fx.Node]) -> list[fx.Node]:
         return sorted(ancestors(free.intersection(nodes), free.__contains__) & free)
@@ -98,9 +110,8 @@ def items_of(graph: Graph, layout: Layout) -> Iterator[Item]:
 
 
 def _has_effects(node: fx.Node) -> bool:
-    if isinstance(node.target, Call):
-        return any(map(_has_effects, node.target.graph.nodes))
-    return not is_pure(node)
+    nodes = all_nodes(node.target.graph) if isinstance(node.target, Call) else [node]
+    return not all(map(is_pure, nodes))
 
 
 def in_order(graph: Graph, items: Sequence[Item]) -> list[Item]:
@@ -112,7 +123,7 @@ def in_order(graph: Graph, items: Sequence[Item]) -> list[Item]:
     needs = [[makers[node] for node in item.reads if node in makers] for item in items]
     readers: dict[fx.Node | None, list[int]] = {}
     effects: list[int] = []
-    ready: list[int] = []
+    ready: list[float] = []
     for at, item in enumerate(items):
         if isinstance(item.work, Key):  # A slot changes after its last reader.
             needs[at] += readers.get(graph.inputs.get(item.work), ())
@@ -123,9 +134,11 @@ def in_order(graph: Graph, items: Sequence[Item]) -> list[Item]:
                 needs[at] += effects[-1:]
                 effects.append(at)
         in_a_pass = isinstance(item.work, fx.Node) and item.work.meta["note"] is not None
-        ready.append(at if in_a_pass else max((ready[x] for x in needs[at]), default=-1))
+        # A sparse gradient is part of its reader, but must not come between a layer's own items.
+        delay = 0.5 * (isinstance(item.kind, tuple) and not _LOOKUP_GRADIENTS.isdisjoint(item.kind))
+        ready.append(at if in_a_pass else delay + max((ready[x] for x in needs[at]), default=-1))
     places = {node: place for place, node in enumerate(graph.nodes)}
-    times = [(len(items), 0)] * len(items)
+    times: list[tuple[float, int]] = [(len(items), 0)] * len(items)
     for at, item in reversed(list(enumerate(items))):
         if isinstance(item.work, Key):
             times[at] = ready[at], 1 + places.get(graph.outputs[item.work], len(places))

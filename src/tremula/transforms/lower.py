@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
-from tremula._torch.tracing import Tracer, argument_names, real_tensors
+from tremula._torch.tracing import Tracer, argument_names
 from tremula.graph import Graph, Key, ancestors, call, descendants, value
 from tremula.kernels import choice
 from tremula.kernels.choice import Chooser
@@ -127,9 +127,7 @@ class Lowering:
         values.update(zip(layer.outputs, passes(operands), strict=True))
 
     def _number(self, node: Any) -> Tensor:
-        with real_tensors():
-            number = torch.tensor(node.args[1], dtype=value(node.args[0]).dtype, device="cpu")
-        return self.tracer.constant(number)
+        return self.tracer.number(node.args[1], value(node.args[0]).dtype)
 
     def _site(self, graph: Graph, inputs: Mapping[Key, Value]) -> Site:
         def having(quality: Callable[[Value], bool]) -> list[fx.Node]:

@@ -1,6 +1,7 @@
 """Finds the stretches of a computation that follow one another and differ only in their data."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,8 @@ class Worth(NamedTuple):
 
     each: int
     spared: float
+    share: float = 0.0
+    """The least part of all the work that the repeats must spare together."""
 
 
 def spelling(
@@ -96,6 +99,9 @@ class Stretches:
         copies = {span: self.part(*span) for span in self._spans(worth)}
         counts = Counter(part.signature for part in copies.values())
         copies = {span: part for span, part in copies.items() if counts[part.signature] > 1}
+        sizes = {part.signature: _work(part.items) for part in copies.values()}
+        spared = sum(size * (counts[signature] - 1) for signature, size in sizes.items())
+        copies = copies if spared >= worth.share * _work(self._items) else {}
         edges = sorted(
             {0, len(self._items), *itertools.chain(*copies, *((x, x + 1) for x in alone))}
         )
@@ -114,8 +120,9 @@ class Stretches:
         found = []
         for start, stop, period in _periodic(kinds):
             each = sizes[start + period] - sizes[start]
-            if each >= worth.each:
-                found.append((each * ((stop - start) // period - 1), start, stop, period))
+            joined = math.ceil(worth.each / each) if 0 < each < worth.each else 1  # Tiny copies.
+            period, each = joined * period, joined * each
+            found.append((each * ((stop - start) // period - 1), start, stop, period))
         free = np.ones(len(kinds), bool)
         for spared, start, stop, period in sorted(found, key=lambda run: -run[0]):
             start, stop = max(_runs(free[start:stop], start), key=np.ptp, default=(0, 0))
@@ -141,6 +148,10 @@ class Stretches:
                     change[near[-1] + 1] -= cost
         costs = change.cumsum()[period : 2 * period]
         return start + int(np.argmax(costs <= 1.1 * costs.min()))
+
+
+def _work(items: Iterable[Item]) -> int:
+    return sum(max(item.size, 1) for item in items)
 
 
 def _shape(node: fx.Node) -> Hashable:

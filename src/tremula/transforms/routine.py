@@ -1,7 +1,7 @@
 """Routine: one graph that a back end can run, and the builder that traces one."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from tremula.kernels.frozen import hoist
 from tremula.kernels.rows import Stage
 from tremula.ops import random_bits
 from tremula.transforms import shard
-from tremula.transforms.calls import inlined
+from tremula.transforms.calls import Call, inlined
 from tremula.transforms.layout import Layout, at_least_float
 
 
@@ -82,7 +82,8 @@ class Builder:
         self.chooser = chooser_for(layout, device)
         self.outputs: dict[Key, Tensor] = {}
         self._rounding = rounding
-        self._coefficients: dict[int, _GroupCoefficients] = {}
+        self._coefficients: dict[int, Mapping[str, Tensor]] = {}
+        self._alike: dict[Hashable, Call] = {}
 
     def load(self, key: Key) -> Tensor:
         """A slot's value, which is what this routine wrote to it, if it has."""
@@ -106,7 +107,11 @@ class Builder:
         part = self.layout.parts[_weight_of(key)]
         own = part.piece if part.pieces > 1 and x.shape == part.stored.shape else None
         stream = zlib.crc32(repr((key.kind, key.name, own)).encode())
-        return random_bits.round_stochastically(x, self.load(self._rounding), stream)
+        # As a constant, so that alike weights are rounded by one routine.
+        first, seed = self.tracer.number(stream % 2**30, torch.int32), self.load(self._rounding)
+        return random_bits.round_stochastically(
+            x, (torch.addcmul(seed[0], first, seed[1]), seed[1])
+        )
 
     def store_rounded(self, key: Key, x: Tensor) -> None:
         self.store(key, self.rounded(key, x))
@@ -121,6 +126,33 @@ class Builder:
     def coefficients(self, weight: str) -> Mapping[str, Tensor]:
         group = self.layout.group_index[weight]
         return self._coefficients.setdefault(group, _GroupCoefficients(self, group))
+
+    def alike(
+        self, weight: str, kind: Hashable, work: Callable[..., None], *operands: Tensor | None
+    ) -> None:
+        """``work(builder, *operands)`` loads and stores the slots of ``weight``, and no others.
+
+        It is traced only for the first weight of each ``kind``, and called for the others.
+        """
+        given = {Key("operand", at): x for at, x in enumerate(operands) if x is not None}
+        given |= {Key("coefficient", name): x for name, x in self.coefficients(weight).items()}
+        specs = {key: Spec.of(x) for key, x in given.items()}
+        if (signature := (kind, *specs.items())) not in self._alike:
+            inner = Builder(self.layout, self.tracer.device, self._rounding)
+            with inner.tracer.active(gradients=False):
+                fakes = {key: inner.tracer.input(key, spec) for key, spec in specs.items()}
+                scalars = {key.name: x for key, x in fakes.items() if key.kind == "coefficient"}
+                inner._coefficients[self.layout.group_index[weight]] = scalars
+                work(inner, *(fakes.get(Key("operand", at)) for at in range(len(operands))))
+            self._alike[signature] = Call(inner.graph())
+        call = self._alike[signature]
+
+        def own(key: Key) -> Key:
+            return Key(key.kind, (weight, *key.name[1:]) if isinstance(key.name, tuple) else weight)
+
+        slots = (key for key in call.graph.inputs if key in self.layout.slots)
+        found = call.on(given | {key: self.load(own(key)) for key in slots})
+        self.outputs |= {own(key): x for key, x in found.items()}
 
     def graph(self) -> Graph:
         """Some of PyTorch's derivatives write in place through views, which pruning would lose."""

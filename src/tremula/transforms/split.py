@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from tremula.graph import Graph, Key, Spec, value
+from tremula.graph import Graph, Key, Spec, new_bytes, value
 from tremula.kernels.choice import Chooser
 from tremula.kernels.elementwise.recomputation import recomputed
 from tremula.kernels.rows import results
-from tremula.transforms.calls import inlined
+from tremula.transforms.calls import all_nodes, inlined
 from tremula.transforms.items import has_scheduled, in_order, is_scheduled, items_of, operands_of
 from tremula.transforms.layout import Layout
 from tremula.transforms.outline import STRIDED
@@ -24,7 +24,9 @@ from tremula.transforms.repeats import Part, Stretches, Worth
 from tremula.transforms.routine import Routine
 from tremula.transforms.schedule import Action, Actions, Ref, Run, rebound
 
-WORTH = Worth(each=30, spared=250)
+WORTH = Worth(each=30, spared=250, share=1 / 3)
+"""Kernels do not reach from one routine into the next, which costs a convolutional network 1%."""
+MOST_TINY_OPERATORS, _TINY_BYTES = 3000, 2**18
 
 
 class _Built(NamedTuple):
@@ -113,6 +115,12 @@ def _run(built: _Built, keys: Sequence[Key], constants: Sequence[Tensor]) -> Run
     return Run(routine, binding, constants_of(routine), constants_of(routine.prelude))
 
 
+def _is_tiny(graph: Graph) -> bool:
+    """Such a graph runs fastest whole, as one C function, and compiles soon enough."""
+    nodes = list(itertools.islice(all_nodes(graph), MOST_TINY_OPERATORS + 1))
+    return len(nodes) <= MOST_TINY_OPERATORS and all(new_bytes(x) <= _TINY_BYTES for x in nodes)
+
+
 def _parts(graph: Graph, layout: Layout, outputs_last: bool = False) -> list[Part]:
     keys, unchanging = {node: key for key, node in graph.inputs.items()}, layout.unchanging()
 
@@ -126,7 +134,7 @@ def _parts(graph: Graph, layout: Layout, outputs_last: bool = False) -> list[Par
     else:
         items = in_order(graph, items)
     alone = [at for at, item in enumerate(items) if is_scheduled(item.work)]
-    worth = Worth(0, math.inf) if graph.uses(STRIDED) else WORTH
+    worth = Worth(0, math.inf) if graph.uses(STRIDED) or _is_tiny(graph) else WORTH
     parts = Stretches(items, (), describe).parts(worth, alone)
     written: set[fx.Node | None] = set()
     for part in parts:

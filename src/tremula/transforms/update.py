@@ -1,6 +1,8 @@
 """Traces what happens to gradients: accumulation, reduction, clipping and the optimiser."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from tremula.plan import Grouping, Optimizer, Reduction
 from tremula.transforms import shard
 from tremula.transforms.checks import PASSED
 from tremula.transforms.layout import DYNAMIC_SCALE, GRADIENT_NORM, PROGRESS, Layout
+from tremula.transforms.repeats import FEWEST_COPIES
 from tremula.transforms.routine import Builder
 
 GRADIENT_CHECK = Key("check", "gradients")
@@ -72,7 +75,7 @@ def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | No
     return {**dict.fromkeys(names), **reduced, **reduce(builder, local)}
 
 
-def clear_accumulators(builder: Builder, names: Sequence[str]) -> None:
+def _clear_accumulators(builder: Builder, names: Sequence[str]) -> None:
     for name in names:
         for key in builder.layout.accumulators.get(name, ()):
             builder.store(key, torch.zeros_like(builder.load(key)))
@@ -158,7 +161,6 @@ def _trust_ratios(
 def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> None:
     """Update the weights that ``gradients`` names, and their optimiser state."""
     layout, optimizer = builder.layout, _optimizer(builder.layout)
-    rule = optim.implementation(optimizer.rule)
     factors, finite = [], None
     if measures is not None:
         norms = measures.sqrt()
@@ -169,18 +171,51 @@ def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> No
             builder.store(GRADIENT_NORM, norms[0])
         finite = measures[-1] == 0 if optimizer.automatic_loss_scaling else None
 
+    clips = {name: _clip_factor(layout, name, factors) for name in gradients}
+    kinds = {name: _kind(layout, name) for name in gradients if not layout.parts[name].sharded}
+    counts = Counter(kinds.values())
+    for name, kind in kinds.items():
+
+        def step(inner: Builder, gradient: Any, clip: Any, finite: Any, name: str = name) -> None:
+            _step(inner, {name: gradient}, {name: clip}, finite)
+
+        if counts[kind] >= FEWEST_COPIES:
+            builder.alike(name, kind, step, gradients[name], clips[name], finite)
+        else:
+            step(builder, gradients[name], clips[name], finite)
+    _step(builder, {name: g for name, g in gradients.items() if name not in kinds}, clips, finite)
+
+
+def _kind(layout: Layout, name: str) -> Hashable:
+    """Equal for weights whose updates are the same function."""
+    stages = tuple(key.name[1] for key in layout.accumulators.get(name, ()))
+    stream = name if layout.plan.stochastic_rounding else None
+    rule = _optimizer(layout).rule
+    state = optim.implementation(rule).slots(rule, layout.group(name))
+    keys = [Key("state", name), *(Key("optimizer", (name, slot)) for slot in state)]
+    specs = tuple(layout.slots[key].spec for key in keys)
+    return specs, layout.group_index[name], name in layout.program.groups, stages, stream
+
+
+def _step(
+    builder: Builder,
+    gradients: Gradients,
+    clips: Mapping[str, Tensor | None],
+    finite: Tensor | None,
+) -> None:
+    """Sharded weights come together, so that they can share their collectives."""
+    layout, optimizer = builder.layout, _optimizer(builder.layout)
+    rule = optim.implementation(optimizer.rule)
+
     def unless_skipped(new: Tensor, old: Tensor) -> Tensor:
         return new if finite is None else torch.where(finite, new, old)
 
     operands = {name: _operands(builder, name, g) for name, g in gradients.items()}
-    steps = {
-        name: rule.step(optimizer.rule, operands[name], _clip_factor(layout, name, factors))
-        for name in gradients
-    }
+    steps = {name: rule.step(optimizer.rule, operands[name], clips[name]) for name in gradients}
     if isinstance(optimizer.rule, NoUpdate):
         for name, step in steps.items():
             builder.store(Key("gradient", name), step.direction)
-        clear_accumulators(builder, list(steps))
+        _clear_accumulators(builder, list(steps))
         return
     ratios = _trust_ratios(layout, operands, steps)
     shards = {}
@@ -197,7 +232,7 @@ def apply(builder: Builder, gradients: Gradients, measures: Tensor | None) -> No
             shards[name] = builder.rounded(key, weight)
         else:
             builder.store_rounded(key, weight)
-        clear_accumulators(builder, [name])
+        _clear_accumulators(builder, [name])
     for name, weight in shard.gather(shards, layout.parts).items():
         builder.store(Key("state", name), weight)
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from tremula.graph import Graph, add_copy, add_input, new_bytes, value
 from tremula.kernels.elementwise.steps import Step, step_of
 from tremula.kernels.elementwise.storage import Storage
+from tremula.kernels.random_numbers import as_uniform
 
 _LEAST_BYTES = 2**17
 _LEAST_WAIT = 12
@@ -106,6 +107,8 @@ class _Planner:
                 extra += _bytes(owner)
             if steps > _MOST_STEPS or 2 * extra > _bytes(node):
                 return None
+        if drawn := as_uniform(node):  # A routine knows a draw only if it sees the whole of it.
+            kept.discard(self.storage.owner(drawn.step))
         return _Recipe(start, frozenset(kept), steps)
 
 
