@@ -210,6 +210,7 @@ def test_bad_settings(settings, message):
         tremula.compile(net, sgd(net), **settings)
 
 
+@pytest.mark.filterwarnings("ignore::tremula.EagerWarning")
 def test_bad_calls():
     net = Net()
     step = tremula.compile(net, sgd(net), 2)

@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import math
 import warnings
@@ -35,6 +36,23 @@ def test_every_optimiser_of_pytorch(name, executables):
     both_ways(script, **({"atol": 1e-3} if name == "Muon" else {}))
     executable = executables[0]
     assert executable.plan.optimizer.rule == (PyTorch(name) if name in FORMULAS else Gradients())
+
+
+@pytest.mark.parametrize("base", [optim.SGD, optim.RMSprop, optim.AdamW])
+def test_a_subclass_takes_its_own_step(base):
+    class Shrinking(base):
+        def step(self):
+            super().step()
+            self.param_groups[0]["params"][0].data.mul_(0.9)
+            self.param_groups[0]["lr"] *= 0.5
+
+    def script(compile):
+        net = Net()
+        optimizer = Shrinking(net.parameters(), lr=0.1, weight_decay=0.1)
+        step = compile(net, optimizer)
+        return [step(*batch(n)) for n in range(4)], everything(net, optimizer)
+
+    both_ways(script)
 
 
 def test_sparse_gradients_stay_sparse():
@@ -90,6 +108,16 @@ def test_step_hooks_see_the_gradients():
         return seen, net.state_dict()
 
     both_ways(script)
+
+
+def test_a_wrapper_round_the_optimisers_step_runs():
+    net, calls = Net(), []
+    optimizer = sgd(net)
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    inner = optimizer.step
+    optimizer.step = functools.wraps(inner)(lambda: calls.append(inner()))
+    strict(net, optimizer)(*batch())
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.bfloat16])
@@ -152,7 +180,7 @@ class Corrected(optim.Optimizer):
     """Adam, as users write it."""
 
     def __init__(self, weights, root=math.sqrt):
-        super().__init__(weights, {"lr": 1e-4, "betas": (0.9, 0.99)})
+        super().__init__(weights, {"lr": 0.05, "betas": (0.9, 0.99)})
         self.root = root
 
     @torch.no_grad()
@@ -174,7 +202,6 @@ class Corrected(optim.Optimizer):
 def test_a_users_optimiser_is_compiled_if_it_can_be(root, count, executables):
     def script(compile):
         net = Net()
-        net.body, net.head = nn.Linear(3, 12000), nn.Linear(12000, 2)
         optimizer = Corrected(net.parameters(), root)
         scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
         step = compile(net, optimizer)

@@ -166,7 +166,7 @@ def test_a_value_that_python_needs_gets_few_captures(executables):
             steps=60,
         )
 
-    with pytest.warns(tremula.EagerWarning, match="keeps changing") as said:
+    with pytest.warns(tremula.EagerWarning, match="'delta' keeps changing") as said:
         both_ways(script, tremula.compile)
     assert len(said) == 1
     assert len(executables) <= 8
@@ -321,6 +321,21 @@ def test_a_refusal_that_the_function_catches_still_counts():
 
     with pytest.warns(tremula.EagerWarning):
         both_ways(lambda compile: trained(compile, loss), tremula.compile)
+
+
+def test_the_functions_own_check_of_its_data_still_raises(executables):
+    def loss(net, out, y):
+        if y.isnan().any():
+            raise ValueError("A target is missing.")
+        return F.mse_loss(out, y)
+
+    net = Net(loss)
+    step, (x, y) = tremula.compile(net, sgd(net)), batch()
+    step(x, y)
+    assert len(executables) == 1
+    with pytest.raises(ValueError, match="missing"):
+        step(x, y * math.nan)
+    assert step(x, y).isfinite()
 
 
 def test_only_the_mode_that_needs_it_runs_eagerly(executables):

@@ -110,12 +110,17 @@ def draw_optimizer(draw, weights):
             lambda: optim.Adadelta(weights, **adaptive),
             lambda: optim.NAdam(weights, **adaptive),
             lambda: Averaging(weights, lr=0.02),
+            lambda: optim.SGD(
+                [{"params": weights[:1], "lr": 0.1}, {"params": weights[1:]}], **common
+            ),
         ]
     )()
 
 
 class Loop:
     """Each method whose name starts with ``do`` is something that users do between steps."""
+
+    has_grown = False
 
     def __init__(self, seed, compile):
         self.draw = draw = random.Random(seed)
@@ -145,7 +150,7 @@ class Loop:
         return torch.randn(self.rows, WIDTH, generator=data), tokens, labels, self.draw.random()
 
     def do_schedule(self):
-        if len(self.optimizer.param_groups) == 1:
+        if not self.has_grown:
             self.scheduler.step()
 
     def do_set_decay(self):
@@ -163,7 +168,8 @@ class Loop:
         weight.requires_grad_(not weight.requires_grad)
 
     def do_add_a_group(self):
-        if len(self.optimizer.param_groups) == 1:
+        if not self.has_grown:
+            self.has_grown = True
             self.optimizer.add_param_group({"params": self.model.table.parameters(), "lr": 0.03})
 
     def do_switch_mode(self):
@@ -198,7 +204,7 @@ class Loop:
 
     def do_save_or_load(self):
         now = self.model.heads.state_dict(), self.optimizer.state_dict()
-        if self.saved is None or len(now[1]["param_groups"]) > 1:
+        if self.saved is None or self.has_grown:
             torch.save(now, file := io.BytesIO())
             self.saved = file.getvalue()
         heads, optimizer = torch.load(io.BytesIO(self.saved))

@@ -61,6 +61,8 @@ class Guards:
         self._shared = {id(x) for x in weights.tensors.values() if watcher.routes[id(x)] != 1}
         unread = [(t, key) for t, key in stored if not t.whole and key not in watcher.loaded]
         self._ignored = {*unread, *watcher.variables}
+        self._idle: list[tuple[Table, Any]] = []
+        """Places whose tensor keeps being replaced, and is not used."""
         self._tables = list(watcher.tables.values())
         for table in self._tables:
             now = table.copy()
@@ -73,6 +75,9 @@ class Guards:
         """Adds the values of the places that have Symbols."""
         if not (self._unchanged() or self._accept_changes()) or not self._weights():
             return False
+        for table, key in self._idle:
+            if not isinstance(table.get(key), Tensor):
+                return False
         for x, get, old in self._contents:
             if not equal(old, get(x)):
                 return False
@@ -91,11 +96,22 @@ class Guards:
             return id(old) in self._weights.names
         return not (is_atom(old) and type(old) is type(new) and old == new)
 
-    def changed_values(self) -> Iterator[tuple[Table, Any]]:
+    def changed_values(self) -> Iterator[Any]:
         """The places in which one number or string has taken the place of another."""
         for table, key, old in self._places():
             if is_value(old) and is_value(new := table.get(key)) and old != new:
-                yield table, key
+                yield table.place(key)
+
+    def culprit(self) -> tuple[str, str | None]:
+        """Words for something that has changed, and the line that led to it."""
+        for table, key, old in (*self._places(), *((*at, ABSENT) for at in self._variables)):
+            if not self._is_as_good(old, table.get(key), {}):
+                named = isinstance(key, str) and key != "cell_contents"
+                return repr(key) if named else "A variable", table.lines.get(key, table.source)
+        for table in self._tables:
+            if table.whole and len(table.live) != len(table.seen):
+                return f"A {type(table.live).__name__}", table.source
+        return "An argument or an array", None
 
     def loosely(self) -> Unchanged:
         """A check of only the switches, modules and hooks."""
@@ -137,8 +153,12 @@ class Guards:
         tensors = self._weights.tensors | swaps
         if len(set(map(id, tensors.values()))) < len(tensors) or not self._weights():
             return False
-        for table, key, _, new in changed:
+        for table, key, old, new in changed:
             table.seen[key] = new
+            if isinstance(old, Tensor) and id(old) not in self._weights.names:
+                table.seen[key] = None
+                self._ignored.add((table, key))
+                self._idle.append((table, key))
         if swaps:
             self._weights.tensors = tensors
             self._weights.look()

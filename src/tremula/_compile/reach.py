@@ -130,6 +130,7 @@ class Reach:
         if key in table.seen:
             return
         item = table.seen[key] = table.before.get(key, ABSENT)
+        table.lines[key] = self._source
         self._work.append(item)
         stand_in = None
         if is_value(item) and table.place(key) in self._varying:

@@ -33,6 +33,7 @@ class Entry:
     calls: int = 0
     jobs: dict[Any, Any] = field(default_factory=dict)
     update: Any = None
+    culprit: tuple[str, str | None] | None = None
 
 
 class Recordings:
@@ -67,12 +68,10 @@ class Recordings:
         for holds, error in (*self._refusals.get(key, ()), *self._refusals.get(kind, ())):
             if holds():
                 return error
-        changed = [
-            x for e in self._entries.get(key, ()) for x in e.recording.guards.changed_values()
-        ]
-        if crowded := self._make_room(key, changed):
+        if crowded := self._make_room(key):
             return crowded
-        self._varying.update(table.place(name) for table, name in changed)
+        for entry in self._entries.get(key, ()):
+            self._varying.update(entry.recording.guards.changed_values())
         examples = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, *_ in shapes]
         recording = self._record(batch, key, examples, divisor, trains)
         if isinstance(recording, CaptureError):
@@ -127,13 +126,13 @@ class Recordings:
         earlier.append((holds if len(earlier) < _MOST_ALIKE else lambda: True, error))
         return error
 
-    def _make_room(self, key: Hashable, changed: list[Any]) -> CaptureError | None:
+    def _make_room(self, key: Hashable) -> CaptureError | None:
         """Ever-changing calls get ever fewer captures."""
         rivals = self._entries.get(key, [])
         if len(rivals) >= _MOST_ALIKE:
-            named = [(name, table.source) for table, name in changed if name != "cell_contents"]
-            name, source = named[0] if named else (None, self._settings.source)
-            what = repr(name) if isinstance(name, str) else "Something that the function reads"
+            what, source = rivals[0].culprit = (
+                rivals[0].culprit or rivals[0].recording.guards.culprit()
+            )
             reason = f"{what} keeps changing. Keep it in a tensor, and change that in place."
         else:
             rivals, source = [*itertools.chain(*self._entries.values())], self._settings.source

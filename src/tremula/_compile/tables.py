@@ -42,6 +42,8 @@ class Table:
         self.live, self.source, self._owner = live, source, owner
         self.before = self.copy()
         self.seen: dict[Any, Any] = {}
+        self.lines: dict[Any, str | None] = {}
+        """For each of those, the user's line that first named it."""
         self.whole = False
         """Whether it is a container, whose every item and whose length may have been read."""
 

@@ -24,7 +24,9 @@ def have_gradient_hooks(tensors: Sequence[Tensor]) -> bool:
 def has_plain_step(optimizer: Optimizer) -> bool:
     """Whether ``optimizer.step()`` does nothing besides what its class does."""
     own = vars(optimizer).get("step")
-    return (own is None or hasattr(own, "_wrapped_by_lr_sched")) and not (
+    counts_calls = hasattr(own, "_wrapped_by_lr_sched")
+    plain = own is None or (counts_calls and own.__wrapped__ is type(optimizer).step)
+    return plain and not (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
