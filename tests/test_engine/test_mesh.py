@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,10 +16,15 @@ from tests.test_engine.models import Staged, mlp
 from tests.test_engine.oracle import OPTIMIZERS, Run
 from tests.test_engine.plans import draw_case
 from tests.test_engine.replicated import check_collectives
+from tests.test_engine.steps import executable_for
 from tests.test_engine.tensor_parallel import HIDDEN, WIDTH, Case, groups_of
-from tremula.errors import DeviceError
-from tremula.plan import Grouping, Plan
+from tremula.errors import DeviceError, PlanError
+from tremula.graph import Spec
+from tremula.plan import Grouping, Location, Plan
+from tremula.program import LOSS
 from tremula.runtime import mesh, team
+from tremula.runtime.executable import Executable
+from tremula.transforms.parts import Part
 
 
 @pytest.fixture
@@ -119,6 +125,26 @@ def test_inputs_are_shared_and_changed_as_on_one_device(devices):
     torch.testing.assert_close(results(4), results(1))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_each_replica_may_change_a_value_of_its_own(devices, count):
+    class Totals(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.arange(8.0).view(4, 2))
+
+        def forward(self, x):
+            return self.total.add_(x.sum()) * 1
+
+    devices(count)
+    options = poptorch.Options().replicationFactor(4).deviceIterations(3).broadcastBuffers(False)
+    model, x = poptorch.inferenceModel(Totals(), options), torch.randn(12)
+    own = poptorch.CommGroupType.NoGrouping, 0, poptorch.VariableRetrievalMode.OnePerGroup
+    model.per_replica_params["total"] = own
+    expected = torch.arange(8.0).view(4, 2) + x.view(3, 4, 1).cumsum(0)
+    torch.testing.assert_close(model(x), expected.flatten())
+    torch.testing.assert_close(model._executable.read_state()["total"], expected[-1])
+
+
 def test_a_bad_label_on_the_second_device_changes_nothing(devices):
     model = mlp()
     trainer = poptorch.trainingModel(model, poptorch.Options().replicationFactor(2))
@@ -158,3 +184,38 @@ def test_ctrl_c_waits_for_every_rank():
     with pytest.raises(KeyboardInterrupt):
         team.Team(2, 0).run(job)
     assert sorted(finished) == [0, 1]
+
+
+@pytest.mark.parametrize("weight_location", [Location(), Location(False, True, 1, 1)])
+def test_one_state_serves_training_on_two_devices_and_evaluation_on_one(weight_location):
+    run, model = Run(OPTIMIZERS["adam"], iterations=1, accumulation=1, replicas=2), mlp()
+    batches = [model.data(run.samples) for _ in range(3)]
+    expected, losses = run.plain_loop(model, batches)
+    training, _ = executable_for(model, run=run, weight_location=weight_location)
+    graph = training.program.graph
+    graph = graph.extract({key: node for key, node in graph.outputs.items() if key != LOSS})
+    program = replace(training.program, graph=graph, parameters=frozenset())
+    evaluation = Executable(program, Plan(replicas=2), training.state)
+    training.attach([torch.device("cpu", index) for index in range(2)])
+    evaluation.attach([torch.device("cpu", 0)] * 2)
+    for batch, loss in zip(batches, losses, strict=True):
+        torch.testing.assert_close(evaluation.run(batch)[-1].flatten(), loss)
+        training.run(batch)
+    torch.testing.assert_close(training.read_state(), dict(expected))
+
+
+def test_a_domain_that_cuts_across_a_weights_groups_is_refused():
+    part = Part(Spec((2, 9), torch.float32), Grouping(4), replicas=1, ranks=8, rank=0)
+    assert part.sharded_over(Grouping(2, 2)).stored.shape == (1, 5)
+    assert part.sharded_over(Grouping(8)).stored.shape == (1, 3)
+    with pytest.raises(PlanError, match="cuts across"):
+        part.sharded_over(Grouping(2, 4))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("backend", ["direct", "inductor"])
+def test_replicas_on_two_gpus(monkeypatch, backend):
+    monkeypatch.setenv("TREMULA_DEVICE", "cuda:0,1")
+    case = Case(4, 2, talking=(2, 2), sharded=("Optimizer",), backend=backend)
+    assert tensor_parallel.check(case).devices == ("cuda:0", "cuda:1")

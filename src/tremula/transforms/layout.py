@@ -156,7 +156,7 @@ class Layout:
         program, plan, key = self.program, self.plan, Key("state", name)
         spec = program.state[name]
         if name in program.groups:
-            if name in program.written:
+            if name in program.written and program.groups[name].size > 1:
                 raise PlanError(
                     f"{name} has a value for each group of replicas, so forward() cannot change "
                     "it. Keep the changing value in a buffer, which each replica has its own of."
@@ -171,13 +171,15 @@ class Layout:
         place = plan.replicas, plan.processes, plan.process_index
         self.parts[name] = Part(spec, program.groups.get(name), *place)
         self.whole[name] = self.parts[name].held
-        if name in program.written and name not in program.trainable:
+        if name in program.written and name not in (*program.trainable, *program.groups):
             shape = (self.lanes.replicas, *spec.shape)
             self.slots[key] = Slot(Spec(shape, spec.dtype), self.home(key), per_replica=True)
             return
         location = plan.weight_location
         slot = self._placed(name, spec.dtype, location, self._part(name, location))
-        self.slots[key] = replace(slot, written=name in program.trainable)
+        self.slots[key] = replace(
+            slot, written=name in program.trainable or name in program.written
+        )
 
     def _is_image_kernel(self, key: Key) -> bool:
         """Whether a weight is only ever a 2-D convolution's, which wants its channels last."""
