@@ -18,6 +18,7 @@ from tests.test_engine.plans import draw_case
 from tests.test_engine.replicated import check_collectives
 from tests.test_engine.steps import executable_for
 from tests.test_engine.tensor_parallel import HIDDEN, WIDTH, Case, groups_of
+from tremula import collectives
 from tremula.errors import DeviceError, PlanError
 from tremula.graph import Spec
 from tremula.plan import Grouping, Location, Plan
@@ -143,6 +144,28 @@ def test_each_replica_may_change_a_value_of_its_own(devices, count):
     expected = torch.arange(8.0).view(4, 2) + x.view(3, 4, 1).cumsum(0)
     torch.testing.assert_close(model(x), expected.flatten())
     torch.testing.assert_close(model._executable.read_state()["total"], expected[-1])
+
+
+@pytest.mark.parametrize("backend", ["direct", "inductor"])
+def test_ranks_may_take_different_branches(devices, backend):
+    def product(x):
+        return (x @ x).tanh()
+
+    class Choosing(nn.Module):
+        def forward(self, x):
+            flag = x[0, 0] > 0
+            (own,) = poptorch.cond(flag, product, [x], torch.neg, [x])
+            (shared,) = poptorch.cond(flag, collectives.all_reduce, [x], torch.neg, [x])
+            return own + shared
+
+    x = torch.rand(2, 256, 256) / 16
+    x[1, 0, 0] = -1
+    options = poptorch.Options().replicationFactor(2)
+    options.Tremula.backend(backend)
+    model = poptorch.inferenceModel(Choosing(), options)
+    expected = torch.cat([product(x[0]) + x.sum(0), -2 * x[1]])
+    torch.testing.assert_close(model(x.flatten(0, 1)), expected)
+    assert "if " in model.summary().schedule
 
 
 def test_a_bad_label_on_the_second_device_changes_nothing(devices):

@@ -22,7 +22,7 @@ from tremula.runtime.streams import Streams
 from tremula.transforms.checks import PASSED
 from tremula.transforms.coefficients import STEADY, Coefficients
 from tremula.transforms.layout import Life
-from tremula.transforms.schedule import refs_in
+from tremula.transforms.schedule import If, refs_in, runs_in, walk
 from tremula.transforms.step import Step, written_by
 
 
@@ -31,7 +31,12 @@ class Runner:
         self.step, self.state, self._coefficients = step, state, coefficients
         self._plan = plan = step.layout.plan
         self._agreement, self._folder = Agreement(plan), folder_for(plan.tuning)
-        self.kernels = BackendSwitch(step.runs, plan.tuning, Cache(self._folder), self._agreement)
+        runs = step.runs
+        if plan.processes > 1:  # Ranks try compiled code together, but may take different branches.
+            branches = [action for action, _ in walk(step.schedule.body) if isinstance(action, If)]
+            optional = {run.routine for run in runs_in(branches)}
+            runs = {routine: count for routine, count in runs.items() if routine not in optional}
+        self.kernels = BackendSwitch(runs, plan.tuning, Cache(self._folder), self._agreement)
         self._streams = Streams(step, to_host=not state.borrows)
         slots = step.layout.slots
         early = written_by(step.input_check, step.layout) if step.input_check else []
@@ -73,7 +78,8 @@ class Runner:
             # Read before the ranks meet, after which a quick one may already advance them.
             start, self._done.value = (state.micro_batches, state.updates), 0
             call = self._accept(inputs, binding, watch, start)
-            before = self._snapshot(binding) if self._late_checks else {}
+            with self._arena:
+                before = self._snapshot(binding) if self._late_checks else {}
             try:
                 with self._arena:
                     binding.run(call, self._done, watch)
