@@ -19,13 +19,13 @@ test-kernels: install
 
 # The oldest PyTorch, laid over the environment. It shares the newest's CUDA libraries.
 OLDEST := .venv/oldest
-OLDEST_TESTS = tests/test_promises tests/test_cuda \
-	$(addprefix tests/test_engine/test_,versions.py precision.py training.py) \
-	$(addprefix tests/test_kernels/test_,attention_forms.py chain_rows.py) tests/test_poptorch/test_calls.py
+OLDEST_TESTS = tests/test_promises tests/test_cuda tests/test_compile/test_calls.py \
+	$(addprefix tests/test_engine/test_,versions.py precision.py compiling.py loops.py calls.py) \
+	tests/test_kernels/test_attention_forms.py tests/test_poptorch/test_operators.py
 
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(abspath $(OLDEST)) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 \
-	--dist worksteal $(OLDEST_TESTS) -k "not inductor and not test_rows or test_versions"
+	--dist worksteal $(OLDEST_TESTS) -k "not inductor and not compiled or test_versions or known_faults"
 
 $(OLDEST)/installed: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(OLDEST) \

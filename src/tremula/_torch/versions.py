@@ -64,8 +64,27 @@ def compiling() -> Iterator[None]:
     """Inside, Inductor means what the newest release's does."""
     if _moved:
         raise AttributeError(f"PyTorch {torch.__version__} has no {', '.join(_moved)}")
-    with _rounding_casts() if RELEASE < (2, 14) else contextlib.nullcontext():
+    with contextlib.ExitStack() as patches:
+        if RELEASE < (2, 14):
+            patches.enter_context(_rounding_casts())
+            patches.enter_context(_lists_of_one())
         yield
+
+
+def _lists_of_one() -> contextlib.AbstractContextManager[object]:
+    """Older C++ wrappers take an operator's list of one tensor for a tensor, and crash."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    name = "generate_fallback_kernel_with_runtime_lookup_python"
+    original = getattr(CppWrapperCpu, name)
+
+    def generate(
+        wrapper: Any, buffer: str, kernel: str, op: Any, args: Any, outputs: Any, *rest: Any
+    ) -> None:
+        listed = any(isinstance(x.type, torch.ListType) for x in op._schema.returns)
+        original(wrapper, buffer, kernel, op, args, [*outputs, None] if listed else outputs, *rest)
+
+    return mock.patch.object(CppWrapperCpu, name, generate)
 
 
 @contextlib.contextmanager

@@ -86,7 +86,8 @@ class Binding:
         step = self._step
         kernels = {routine: self._kernels[routine] for routine in step.runs}
         native = {r: kernel for r, kernel in kernels.items() if isinstance(kernel, NativeKernel)}
-        if len(native) < len(kernels) or any(d.type != "cpu" for d in step.layout.devices):
+        on_cpu = all(device.type == "cpu" for device in step.layout.devices)
+        if not native or len(native) < len(kernels) or not on_cpu:
             return None
         return NativeInterpreter(step.schedule, self.tensors, list(call), native)
 
