@@ -11,7 +11,7 @@ from tremula.graph import Graph, Key, Spec
 from tremula.kernels import arena
 from tremula.kernels.builds import require, with_builds_aside
 from tremula.kernels.elementwise import passes as elementwise
-from tremula.plan import Plan, Strategy
+from tremula.plan import Plan, Strategy, Tuning
 from tremula.program import Program
 from tremula.transforms import update
 from tremula.transforms.autodiff import Crossing, SegmentPass
@@ -46,7 +46,21 @@ def build_step(
     given: Given,
 ) -> Step:
     """``devices`` has the real device of each of one replica's virtual IPUs."""
-    return with_builds_aside(lambda: _transform(program, plan, devices, coefficients, given))
+
+    def trace() -> Step:
+        _foresee_libraries([program.graph] if devices[0].type == "cpu" else [], plan.tuning)
+        step = _transform(program, plan, devices, coefficients, given)
+        _foresee_libraries(step.graphs_on_cpu(), plan.tuning)
+        return step
+
+    return with_builds_aside(trace)
+
+
+def _foresee_libraries(graphs: Sequence[Graph], tuning: Tuning) -> None:
+    """Nothing asks for these two until the first call, when each would be built alone."""
+    if arena.is_worthwhile(graphs):
+        fuses = tuning.kernels and tuning.backend != "inductor"
+        require([*[elementwise.LIBRARY] * fuses, arena.LIBRARY], Cache(folder_for(tuning)))
 
 
 def _transform(
@@ -57,9 +71,6 @@ def _transform(
     given: Given,
 ) -> Step:
     on_cpu = all(device.type == "cpu" for device in devices)
-    if on_cpu and arena.is_worthwhile([program.graph]):  # Nothing asks for these until the end.
-        fuses = plan.tuning.kernels and plan.tuning.backend != "inductor"
-        require([arena.LIBRARY, *[elementwise.LIBRARY] * fuses], Cache(folder_for(plan.tuning)))
     # First, so that later transforms meet only deterministic operators, which they may
     # vectorise or repeat.
     program = own_random_numbers(program)
