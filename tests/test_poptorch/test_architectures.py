@@ -135,6 +135,17 @@ def test_a_models_own_check_runs_on_each_call(check):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_check_in_a_branch_counts_only_if_that_is_taken():
+    def checked(x):
+        raising(x)
+        return x + 1
+
+    branching = poptorch.inferenceModel(lambda on, x: poptorch.cond(on, checked, [x], abs, [x])[0])
+    assert branching(torch.tensor(False), torch.tensor([-3.0])) == 3
+    with pytest.raises(poptorch.Error, match="fails a check"):
+        branching(torch.tensor(True), torch.tensor([-3.0]))
+
+
 def peak_bytes(function):
     with torch.profiler.profile(profile_memory=True) as profile:
         function()

@@ -34,6 +34,7 @@ def watching_host_randomness(report: Report, objects: Iterable[Any] = ()) -> Ite
         return draw
 
     # Wrappers find the line. States also show the draws that go round them, under other names.
+    states: dict[str, Callable[[], Any]]
     states = {"random": random.getstate, "numpy.random": np.random.get_state}
     for generator in objects:
         if isinstance(generator, _GENERATORS) and not isinstance(generator, random.SystemRandom):

@@ -1,7 +1,7 @@
 """What PyTorch calls mean in a program written for an IPU."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tremula._torch.tracing import map_tensors
 from tremula.capture import recurrent
 from tremula.capture.operators import promote
 from tremula.capture.scope import is_known, known_value
-from tremula.capture.static_calls import HANDLERS, Handlers, StaticCalls, one_hot, spellings
+from tremula.capture.static_calls import HANDLERS, StaticCalls, one_hot, spellings
 from tremula.capture.subscripts import Subscripts
 from tremula.errors import CaptureError, user_source
 from tremula.ops import mark_loss
@@ -87,7 +87,7 @@ def _untrained_batch_norm(
     return function(x, *statistics, **options)
 
 
-_HANDLERS: Handlers = {
+_HANDLERS: dict[Any, Callable[..., Any]] = {
     **HANDLERS,
     **dict.fromkeys(_LOSSES, _loss),
     **dict.fromkeys((*_PROMOTING, *recurrent.CELLS), _promoting),

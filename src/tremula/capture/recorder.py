@@ -29,6 +29,7 @@ from tremula.capture.operators import REPLACEMENTS, harmonize
 from tremula.errors import CaptureError, user_source
 from tremula.graph import Graph, Key, Spec, tensors_in
 from tremula.ops import primitives
+from tremula.ops.control import guard
 from tremula.program import Note
 
 aten = torch.ops.aten
@@ -103,9 +104,10 @@ class Recorder(Tracer):
     def assume(self, condition: Tensor, message: str) -> None:
         if self._has_parent:  # Only the outermost graph's outputs are checked.
             raise CaptureError(READS_VALUE, user_source())
-        self._assume(condition.all(), message)
-
-    def _assume(self, truth: Tensor, message: str) -> None:
+        with self.noting(replace(self.note, source=user_source())), self.below_dispatcher():
+            truth = self.record(aten.all.default, condition)
+            if (taken := guard()) is not None:  # It need not hold in a branch that is not taken.
+                truth = self.record(aten.ge.Tensor, truth, taken)
         self.assumptions[Key("assumption", (len(self.assumptions), message))] = truth
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,7 +176,7 @@ class Recorder(Tracer):
             return result
         if op is aten._linalg_check_errors.default and not self._has_parent:
             message = f"{args[1]}: the matrix is singular, or not positive definite."
-            return self._assume(self.record(aten.eq.Scalar, args[0], 0), message)
+            return self.assume(self.record(aten.eq.Scalar, args[0], 0), message)
         for tensor in tensors_in((args, kwargs)) if torch.is_grad_enabled() else ():
             if self._is_unresolved(tensor):
                 with torch.overrides.enable_reentrant_dispatch():
