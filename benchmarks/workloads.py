@@ -18,6 +18,7 @@ def _llama(title: str, **settings: bool) -> Workload:
         partial(real_models.llama, **settings),
         (512,),
         micro_batch=1,
+        sides=("Tremula", "eager", "torch.compile", "Tremula, PyTorch API"),
         sizes={"layers": 30, "vocabulary": 49152},
         draw=text,
         optimizer="adamw",
@@ -162,6 +163,17 @@ SMALL = {
         for family in (*_EXPORTED, "minilm")
         for batch in (1, 16)
     },
+    "step": Workload(
+        "One training call of the MLP",
+        _MLP,
+        (32,),
+        micro_batch=8,
+        sides=("Tremula, compiled, PyTorch API", "eager", "torch.compile", "Tremula, compiled"),
+        kinks=True,
+        whole_step=True,
+        rate=0.001,
+        repeats=1000,
+    ),
     "call": Workload(
         "One inference call of the MLP",
         _MLP,

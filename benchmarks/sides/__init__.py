@@ -26,6 +26,8 @@ class Recipe:
 RECIPES = {
     "Tremula": Recipe("with_poptorch", {"default": True}, compiles=False),
     "Tremula, compiled": Recipe("with_poptorch", {}),
+    "Tremula, PyTorch API": Recipe("with_compile", {}, compiles=False),
+    "Tremula, compiled, PyTorch API": Recipe("with_compile", {"backend": "inductor"}),
     "Tremula, 16.16": Recipe("with_poptorch", {"half": True}, slack=0.2),
     "Tremula, PopART": Recipe("with_popart", {}),
     "Tremula, ONNX": Recipe("with_onnx_backend", {}, compiles=False),

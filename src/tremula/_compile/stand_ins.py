@@ -1,5 +1,6 @@
 """During capture, gives each real tensor that the function meets a fake one, as state."""
 
+import sys
 from collections.abc import Container
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tremula._compile.lines import is_foreign
 from tremula._compile.symbols import Formula, Symbol, Symbols, call_with_symbols, fixed
 from tremula._torch.eager import is_transformed, outside_transforms
 from tremula._torch.tracing import is_fake, real_tensors
@@ -20,6 +22,7 @@ _CHANGING_AUTOGRAD = {
     *(_GRAD.__get__, _GRAD.__set__, _REQUIRES_GRAD.__set__, Tensor.requires_grad_),
     *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
 }
+_CHECKS = ("_check", "_check_with", "_assert", "_assert_async")
 _LEAVING_GRADIENTS = {Tensor.backward, Tensor.retain_grad, torch.autograd.backward}
 
 
@@ -117,11 +120,19 @@ class StandIns(TorchFunctionMode):
         return self._reals.get(id(result), result)  # ``self.count += 1`` stores nothing new.
 
 
+def _may_word_a_check() -> bool:
+    """Functions like ``torch._check`` are given their message, whether they need it or not."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and is_foreign(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return any(name.endswith(_CHECKS) for name in frame.f_code.co_names)
+
+
 def _check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     problem = None
     if function in _LEAVING_GRADIENTS or (function in _CHANGING_AUTOGRAD and not is_fake(args[0])):
         problem = "works with .grad, or changes what autograd does with a weight"
-    elif function in (Tensor.__repr__, Tensor.__format__):
+    elif function in (Tensor.__repr__, Tensor.__format__) and not _may_word_a_check():
         problem = "writes a tensor's values as text"
     elif kwargs.get("generator") is not None:
         problem = "draws from a torch.Generator of its own. Leave the generator out"
