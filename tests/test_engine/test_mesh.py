@@ -83,10 +83,7 @@ def test_every_device_works_and_replicas_that_share_one_are_fused(devices):
 
 
 @pytest.mark.parametrize("seed", [s for s in range(200, 224) if draw_case(s)[1].replicas == 2])
-def test_random_plan(devices, seed, request):
-    if seed in (207, 211, 219):
-        reason = "a last stage that recomputes is sent values which it has yet to make"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=KeyError, strict=True))
+def test_random_plan(devices, seed):
     model, run, options = draw_case(seed)
     devices(8)
     assert len(set(run.check(model, options, tolerance=1e-4).devices)) > 1

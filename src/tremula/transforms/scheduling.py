@@ -81,7 +81,7 @@ class _Writer:
                 due = [(one._replace(chunk=0), Index(one.chunk, terms)) for one in tick]
                 # A copy makes both devices wait, so copies come before any computation.
                 for one, chunk in due if self._spread else ():
-                    actions += self._crossings(parts[one], chunk)
+                    actions += self._crossings(parts, one, chunk)
                 for one, chunk in due:
                     actions += self._placed(parts[one], role_of(work, one), chunk)
             body += [Repeat(_CHUNK, times, tuple(actions))] if times > 1 else actions
@@ -179,10 +179,13 @@ class _Writer:
             yield Copy(Ref(key), Ref(Key("spill", key)), self._spread)
         yield from [Drop(tuple(map(Ref, left)))] if left else []
 
-    def _crossings(self, part: Actions, chunk: Index) -> Iterator[Action]:
+    def _crossings(
+        self, parts: Mapping[Pass, Actions], one: Pass, chunk: Index
+    ) -> Iterator[Action]:
         """Bring what other stages have made."""
-        here: set[Key] = set()
-        for run in runs_in(part):
+        earlier = runs_in(parts[one._replace(backward=False)]) if one.backward else ()
+        here = {ref.key for run in earlier for ref in run.refs(run.routine.results)}
+        for run in runs_in(parts[one]):
             for ref in run.refs(run.routine.arguments):
                 if ref.key.kind in ("cut", "cotangent") and ref.key not in here:
                     here.add(ref.key)
