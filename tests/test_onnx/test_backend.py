@@ -107,6 +107,7 @@ def test_the_phase_of_a_steady_signal_is_a_number():
     bins, phase = backend.prepare(model).run(inputs)
     assert_same([bins], oracle(model, inputs)[:1])
     assert np.isfinite(phase).all()
+    assert (bins[:, :, 0, 1] > 0).all(), "a negative mean has the phase pi"
 
 
 def test_a_language_model_decodes_with_its_cache():

@@ -41,11 +41,12 @@ def short_time_fourier(
     if window is not None:
         frames = frames * window[:, None]
     bins = _transform(frames, None, 2, False, node["onesided"])
-    # Exporters write a phase as atan(imaginary / real), which is NaN for a bin that cancels
-    # exactly. ONNX Runtime's transform leaves a rounding error there, so leave one too.
-    error = bins.detach().abs().amax((2, 3), keepdim=True) * (torch.finfo(x.dtype).eps / 64)
-    cancelled = (bins == 0).all(3, keepdim=True) & (torch.arange(2) == 0)
-    return bins + cancelled * error
+    # Exporters write a phase with atan(imaginary / real) and a test of imaginary > 0. That is NaN
+    # for a bin that cancels exactly, and -pi, not pi, for a negative real one. ONNX Runtime's
+    # transform leaves rounding errors there. These make the formula agree with atan2.
+    error = bins.detach().abs().amax((2, 3), keepdim=True) * torch.finfo(x.dtype).eps ** 2
+    real, imaginary = bins.unbind(3)
+    return bins + error * (torch.stack([real == 0, real < 0], 3) & (imaginary == 0)[..., None])
 
 
 @row("MelWeightMatrix", concrete=True)
