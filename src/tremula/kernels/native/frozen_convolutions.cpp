@@ -103,16 +103,11 @@ void by_winograd(const Convolution& c, Range own, Range filters, const float* x,
   const long tall = piece(own.size(), c.channels <= 64 ? 24 : 48, kRows);
   const long row_step = round_up(c.channels, 16) + 16, size = c.channels * kWide;
   const Planes v(first_scratch, tall * row_step), m(second_scratch, tall * kWide);
-  const float *padding = zeros(c.channels), *inputs[kPoints];
+  const float* padding = zeros(c.channels);
   float* outputs[kPatch * kPatch];
   for (long patch = own.begin; patch < own.end; patch += tall) {
     const long height = least(own.end - patch, tall);
-    Position p = patches.at(patch);
-    for (long r = 0; r < height; ++r, p.advance()) {
-      patches.inputs(p, x, padding, inputs);
-      scatter<FromPixels>(inputs, c.channels, kPatch * c.pixel_step, v,
-                          [=](long at) { return r * row_step + at; });
-    }
+    transform_patches(c, {patch, patch + height}, x, padding, v, row_step);
     for (long filter = filters.begin; filter < filters.end; filter += kWide) {
       const long width = least(filters.end - filter, kWide);
       for (long point = 0; point < kPoints; ++point) {
@@ -121,7 +116,7 @@ void by_winograd(const Convolution& c, Range own, Range filters, const float* x,
         multiply_packed(height, round_up(width, kLanes), c.channels, {v[point], row_step, 1}, block,
                         {m[point], kWide}, [&] { ahead.step(); });
       }
-      p = patches.at(patch);
+      Position p = patches.at(patch);
       for (long r = 0; r < height; ++r, p.advance()) {
         patches.outputs<float>(p, f.y + filter, nullptr, outputs);
         for (float* to : outputs) f.fetch(to, to ? width : 0);

@@ -25,26 +25,21 @@ void convolve(const Convolution& c, Range own, Range filters, const float* x, co
   const long row_step = round_up(c.channels, 16) + 16;
   const Planes u(first_scratch, held * c.channels), v(second_scratch, tall * row_step);
   const Planes m(third_scratch, tall * kWide);
-  const float *padding = zeros(c.channels), *inputs[kPoints];
+  const float* padding = zeros(c.channels);
   float discarded[kWide], *outputs[kPatch * kPatch];
   for (long first = filters.begin; first < filters.end; first += held) {
     const long end = least(first + held, filters.end);
     transform_weights(c, weights + first * c.filter_step, end - first, u);
     for (long patch = own.begin; patch < own.end; patch += tall) {
       const long height = least(own.end - patch, tall);
-      Position p = patches.at(patch);
-      for (long r = 0; r < height; ++r, p.advance()) {
-        patches.inputs(p, x, padding, inputs);
-        scatter<FromPixels>(inputs, c.channels, kPatch * c.pixel_step, v,
-                             [=](long at) { return r * row_step + at; });
-      }
+      transform_patches(c, {patch, patch + height}, x, padding, v, row_step);
       for (long filter = first; filter < end; filter += kWide) {
         const long width = least(end - filter, kWide);
         for (long point = 0; point < kPoints; ++point) {
           multiply_packed(height, round_up(width, kLanes), c.channels, {v[point], row_step, 1},
                           u[point] + (filter - first) * c.channels, {m[point], kWide});
         }
-        p = patches.at(patch);
+        Position p = patches.at(patch);
         for (long r = 0; r < height; ++r, p.advance()) {
           patches.outputs(p, y + filter, discarded, outputs);
           write_patch(outputs, width, m.data + r * kWide, m.step, bias ? bias + filter : nullptr);

@@ -184,3 +184,16 @@ inline void transform_weights(const Convolution& c, const float* weights, long f
     }
   }
 }
+
+// Into a row of each plane for each patch.
+INLINE void transform_patches(const Convolution& c, Range own, const float* x, const float* padding,
+                              const Planes& v, long row_step) {
+  const Patches patches{c};
+  const float* inputs[kPoints];
+  Position p = patches.at(own.begin);
+  for (long r = 0; r < own.size(); ++r, p.advance()) {
+    patches.inputs(p, x, padding, inputs);
+    scatter<FromPixels>(inputs, c.channels, kPatch * c.pixel_step, v,
+                        [=](long at) { return r * row_step + at; });
+  }
+}
