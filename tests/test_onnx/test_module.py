@@ -268,6 +268,33 @@ def test_one_error_names_every_fault():
         assert name in str(caught.value)
 
 
+def test_damaged_files_run_or_raise_our_errors():
+    nodes = "a = Gemm<alpha=2.0>(x, w) b = Reshape(a, s) c = Add(b, b) y = Softmax<axis=0>(c)"
+    data = build(nodes, X, W | {"s": ints(4, 2)}).SerializeToString()
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(1500):
+        damaged = bytearray(data)
+        damaged[random.integers(len(damaged))] = random.integers(256)
+        try:
+            module = tremula.onnx.load(bytes(damaged))
+            module(*[torch.tensor(X["x"])] * len(module.input_names))
+        except (ModelError, InputError):
+            refused += 1
+    assert refused > 750
+
+
+def test_it_trains_under_autocast():
+    module, x = (
+        tremula.onnx.load(export(Encoder(), torch.zeros(1, 5, 8), opset=14)),
+        torch.randn(3, 5, 8),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = module(x)
+    loss.backward()
+    torch.testing.assert_close(loss.float(), module(x), rtol=0.05, atol=0)
+    assert all(weight.grad.dtype == torch.float32 for weight in module.parameters())
+
+
 def test_operators_after_the_chosen_outputs_need_not_be_supported():
     module = tremula.onnx.load(build("a = MatMul(x, w) y = Foo(a, w)", X, W), outputs=["a"])
     assert_same(eagerly(module, X), [X["x"] @ W["w"]])

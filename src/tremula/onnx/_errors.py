@@ -47,9 +47,8 @@ def collecting(faults: list[ModelError]) -> Iterator[None]:
 
 def raise_together(faults: Iterable[ModelError]) -> None:
     """Raises the first fault, if there is one, with the others' messages after its own."""
-    first, *others = list(faults) or [None]
-    if first is not None:
-        if others:
-            first.message, first.source = "\n".join(map(str, (first, *others))), ""
-            first.args = first.message, first.source
-        raise first
+    errors = list(faults)
+    if len(errors) > 1:
+        errors[0].message, errors[0].source = errors[0].args = "\n".join(map(str, errors)), ""
+    if errors:
+        raise errors[0]

@@ -64,15 +64,18 @@ def without_data(model: onnx.ModelProto, names: Container[str]) -> onnx.ModelPro
     def fields(proto: Any, omitted: str) -> dict[str, Any]:
         return {field.name: item for field, item in proto.ListFields() if field.name != omitted}
 
-    copy = onnx.ModelProto(**fields(model, "graph"))
-    copy.graph.CopyFrom(onnx.GraphProto(**fields(model.graph, "initializer")))
-    for tensor in model.graph.initializer:
-        if tensor.name in names:
-            copy.graph.initializer.add(
-                name=tensor.name, data_type=tensor.data_type, dims=tensor.dims
-            )
-        else:
-            copy.graph.initializer.add().CopyFrom(tensor)
+    try:
+        copy = onnx.ModelProto(**fields(model, "graph"))
+        copy.graph.CopyFrom(onnx.GraphProto(**fields(model.graph, "initializer")))
+        for tensor in model.graph.initializer:
+            if tensor.name in names:
+                copy.graph.initializer.add(
+                    name=tensor.name, data_type=tensor.data_type, dims=tensor.dims
+                )
+            else:
+                copy.graph.initializer.add().CopyFrom(tensor)
+    except UnicodeDecodeError as error:
+        raise ModelError(f"The model is corrupt: the name {error.object!r} is not text.") from error
     return copy
 
 
@@ -117,7 +120,7 @@ def _locate(location: str, model: Path | None) -> Path:
 
 def _is_beside(file: Path, model: Path) -> bool:
     """Hugging Face's cache links a model and its data into one other folder."""
-    folders = os.path.realpath(model.parent), Path(os.path.realpath(model)).parent
+    folders = Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent
     return any(map(file.is_relative_to, folders))
 
 

@@ -138,6 +138,8 @@ class _Run(Lowering):
         passing = {name for proto in order for name in proto.output if name}.difference(outputs)
         calls = []
         for proto in reversed(order):
+            if self.eager:  # A run may take any number of trips, but not keep any number of calls.
+                self.count(proto)
             last_reads = passing.intersection((*reads(proto), *proto.output))
             passing -= last_reads
             with blaming(lambda proto=proto: describe(proto)):  # type: ignore[misc]

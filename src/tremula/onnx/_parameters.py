@@ -47,18 +47,19 @@ def _passing(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Iterator[str]:
 def _reached(model: onnx.ModelProto, outputs: Sequence[str]) -> set[str]:
     """The tensors that the outputs' gradients can reach."""
     opsets, functions = schemas.opsets_of(model), schemas.functions_of(model.functions)
+    inside: dict[tuple[str, str, str], set[str]] = {}
 
     def walk(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> set[str]:
         found = set(outputs)
         for node in reversed(ordered(nodes, {x for item in nodes for x in reads(item)})):
             if found.isdisjoint(node.output):
                 continue
-            if function := functions.pop(key := schemas.function_key(node), None):
-                inner = walk(function.node, function.output)  # Popped, as it may call itself.
-                functions[key] = function
-                found.update(
-                    x for x, y in zip(node.input, function.input, strict=False) if y in inner
-                )
+            if function := functions.get(key := schemas.function_key(node)):
+                if key not in inside:
+                    inside[key] = set()  # It may call itself.
+                    inside[key] = walk(function.node, function.output)
+                pairs = zip(node.input, function.input, strict=False)
+                found.update(outer for outer, inner in pairs if inner in inside[key])
             else:
                 found.update(_passing(node, opsets))
             for graph in subgraphs(node):

@@ -173,7 +173,7 @@ def quantized_gemm(lowering: Lowering, node: Node, *inputs: Value) -> Value:
 @microsoft_row("QLinearAdd", "QLinearMul")
 def quantized_binary(node: Node, *inputs: Any) -> Tensor:
     function = torch.add if node.op_type == "QLinearAdd" else torch.mul
-    scale, zero = (*inputs[6:], None)[:2]
+    scale, zero = inputs[6], inputs[7] if len(inputs) > 7 else None
     result = function(_real(*inputs[:3]), _real(*inputs[3:6]))
     return _quantized(result, scale, zero, inputs[0].dtype)
 
