@@ -56,6 +56,7 @@ CASES = {
         *([1, 2, 3, 4], [0, 2, 3, 4], [1, 2, 3, 5]),
     ),
     "singular values": (lambda w, x: torch.linalg.svdvals(w * x), [1.0], [math.nan]),
+    "inverse": (lambda w, x: torch.linalg.inv((w + SQUARE) * x), [1.0], [0.0]),
     "cross entropy": (
         lambda w, p: F.binary_cross_entropy(w[0, :1].sigmoid(), p),
         *([0.5], [1.5], [math.nan]),
@@ -101,6 +102,20 @@ def test_a_bad_value_in_the_last_micro_batch_changes_nothing(name):
     for _ in range(2):
         eager.weight.data -= 0.1 * torch.autograd.grad(eager(tensor([good])), eager.weight)[0]
     torch.testing.assert_close(model.weight, eager.weight)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_bad_value_does_no_harm_in_a_branch_that_is_not_taken(name):
+    function, _, bad, *_ = CASES[name]
+
+    def choose(condition, weight, values):
+        sides = (lambda w, x: function(w, x).sum()), (lambda w, x: w.sum())
+        return poptorch.cond(condition, sides[0], [weight, values], sides[1], [weight, values])[0]
+
+    model, weight = poptorch.inferenceModel(choose), torch.randn(4, 4)
+    torch.testing.assert_close(model(tensor(False), weight, tensor(bad)), weight.sum())
+    with pytest.raises(poptorch.Error, match="test_checked_values"):
+        model(tensor(True), weight, tensor(bad))
 
 
 @pytest.mark.parametrize("widths", [(16, 32, 16), (16, 16, 32), (16, 32, 32), (16, 16, 16)])

@@ -20,12 +20,12 @@ from tremula._torch.tracing import (
     Tracer,
     current_tracer,
     is_fake,
-    map_tensors,
     mutated_arguments,
     storage_id,
 )
 from tremula.errors import CaptureError, user_source
 from tremula.graph import tensors_in, value
+from tremula.ops.harmless import harmless
 from tremula.ops.primitives import primitives
 
 aten = torch.ops.aten
@@ -36,15 +36,6 @@ SHORT = 16
 Body = Callable[..., Tensor | Sequence[Tensor]]
 
 _guard: ContextVar[Tensor | None] = ContextVar("guard", default=None)
-
-_INDICES = dict.fromkeys(("index", "indices", "target", "targets"), 0)
-_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
-_DIVISIONS_IN_PLACE = (aten.div_, aten.floor_divide_, aten.remainder_, aten.fmod_)
-_HARMLESS: dict[Any, dict[str, float]] = {
-    **{op: {"other": 1} for op in (*_DIVISIONS, *_DIVISIONS_IN_PLACE)},
-    aten.binary_cross_entropy: {"self": 0.5, "target": 0.5},
-}
-"""Besides indices: the arguments that a run checks, each with a value that passes."""
 
 
 def guard() -> Tensor | None:
@@ -75,27 +66,14 @@ class _Guarded(TorchDispatchMode):
         if op is aten.native_batch_norm.default and arguments["training"]:
             written = list(tensors_in((arguments["running_mean"], arguments["running_var"])))
         before = [(x, x.clone()) for x in written if is_fake(x) and storage_id(x) not in self._own]
-        safe = [self._harmless(op, *argument) for argument in list(arguments.items())[: len(args)]]
-        result = op(*safe, **kwargs)
+        safe = [harmless(op, arguments, name, self._taken) for name in [*arguments][: len(args)]]
+        result = op(*safe, **{name: harmless(op, arguments, name, self._taken) for name in kwargs})
         for tensor, old in before:
             tensor.copy_(torch.where(self._taken, tensor, old))
         if not written and not op.is_view:
             operands = {storage_id(x) for x in tensors_in((args, kwargs))}
             self._own |= {s: x for x in tensors_in(result) if (s := storage_id(x)) not in operands}
         return result
-
-    def _harmless(self, op: Any, name: str, argument: Any) -> Any:
-        special = _HARMLESS.get(op.overloadpacket, {})
-        if name not in special and name not in _INDICES:
-            return argument
-
-        def replace(x: Tensor) -> Tensor:
-            if name not in special and x.dtype not in (torch.int32, torch.int64):
-                return x
-            number = torch.full((), (_INDICES | special)[name], dtype=x.dtype)
-            return torch.where(self._taken, x, number)
-
-        return map_tensors(replace, argument)
 
 
 @contextlib.contextmanager
