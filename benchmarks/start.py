@@ -28,6 +28,17 @@ def _llama(layers: int) -> Workload:
     return replace(REAL["llama"], title=title, sample=(128,), sizes=sizes)
 
 
+def _narrow_llama(layers: int, vocabulary: int) -> real_models.OwnLoss:
+    """So narrow that the step itself, and filling the optimiser's state, take little time."""
+    import transformers
+
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3}
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary, num_hidden_layers=layers, use_cache=False, **sizes
+    )
+    return real_models.OwnLoss(transformers.LlamaForCausalLM(config))
+
+
 def _lstm(steps: int) -> Workload:
     build = partial(real_models.recurrent, "LSTM", 32, 64, 1)
     return Workload(f"LSTM, {steps} steps, batch 8", build, (steps, 32), 8, optimizer="adamw")
@@ -72,11 +83,11 @@ class _Timer:
 
 
 def _depth(timer: _Timer) -> str:
-    rows = []
+    rows, workloads = [], [replace(_llama(n), build=_narrow_llama) for n in (2, 24)]
     for side in ("Tremula", "Tremula, compiled"):
-        (shallow,), (deep,) = (timer.job(_llama(layers), side) for layers in (2, 24))
+        (shallow,), (deep,) = (timer.job(workload, side) for workload in workloads)
         rows.append((side, f"{shallow:.1f}", f"{deep:.1f}", f"{deep / shallow:.2f}x"))
-    title = "Seconds to the end of a Llama's first step, by its depth"
+    title = "Seconds to the end of the first step of a Llama of width 192, by its depth"
     return table(title, ("side", "2 layers", "24 layers", "ratio"), rows)
 
 

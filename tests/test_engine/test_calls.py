@@ -13,6 +13,7 @@ import poptorch
 from tests.test_engine.models import Classifier, OwnGradients, Tracking
 from tests.test_engine.oracle import OPTIMIZERS, Run
 from tests.test_engine.plans import STANDARD_RECOMPUTATION, draw_case
+from tremula import collectives
 from tremula.kernels.embeddings import spread_rows
 from tremula.transforms import driver, lower, outline, split
 from tremula.transforms.repeats import Worth
@@ -76,6 +77,19 @@ class Measured(Layer):
     def forward(self, x, context):
         self.measure = (x * 0).sqrt().sum()
         return super().forward(x, context)
+
+
+class Spectral(Layer):
+    """Conjugate views, which share their operand's memory, pass from layer to layer."""
+
+    def forward(self, x, context):
+        z = x if x.is_complex() else torch.complex(x, context)
+        return (z + 1j * super().forward(z.real, context)).div(2).conj()
+
+
+class Real(nn.Module):
+    def forward(self, x, context):
+        return x.real + x.imag
 
 
 class Deep(nn.Module):
@@ -199,6 +213,12 @@ def test_buffers_that_swap():
     run.check(Swapping(), run.options())
 
 
+@pytest.mark.usefixtures("small_repeats")
+def test_conjugate_views_between_layers():
+    run = Run(iterations=1)
+    run.check(Deep([*(Spectral() for _ in range(7)), Real()]), run.options(), tolerance=1e-4)
+
+
 def transformer(layers):
     layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True, norm_first=True)
     stack = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
@@ -266,3 +286,36 @@ def test_a_long_python_loop_over_one_cell(steps):
     model.layers[0].down.weight.data *= 0.1
     run.check(model, run.options(), tolerance=1e-4)
     assert sum(len(routine.graph.nodes) for routine in steps[0].routines) < 600
+
+
+@pytest.mark.usefixtures("small_repeats")
+@pytest.mark.parametrize("sharded", [False, True])
+def test_replicas_on_several_devices(monkeypatch, steps, sharded):
+    monkeypatch.setenv("TREMULA_DEVICE", "cpu:0,1")
+    run = Run(OPTIMIZERS["adamw-clipped"], 1, 2, 2)
+    options = run.options(fusion=1)
+    location = poptorch.TensorLocationSettings().useReplicatedTensorSharding(sharded)
+    options.TensorLocations.setOptimizerLocation(location.minElementsForReplicatedTensorSharding(1))
+    run.check(Deep(LAYERS["context"]()), options, tolerance=1e-4)
+    assert len(steps) == 2
+    assert most_places(steps[0]) >= 5
+
+
+class Talking(Layer):
+    def forward(self, x, context):
+        return x + collectives.all_reduce(super().forward(x, context), 2, 1).tanh()
+
+
+def test_collectives_inside_shared_layers(monkeypatch, steps):
+    monkeypatch.setenv("TREMULA_DEVICE", "cpu:0,1")
+    model, run = Deep([Talking() for _ in range(6)]), Run(OPTIMIZERS["sgd"], 1, 1, 2)
+    batch, trained = model.data(run.samples), []
+    for worth in (Worth(2, 2), Worth(0, math.inf)):
+        set_worth(monkeypatch, worth)
+        own = copy.deepcopy(model)
+        trainer = poptorch.trainingModel(own, run.options(), run.optimizer.build(own))
+        trainer(*batch)
+        trained.append(dict(own.state_dict()))
+        trainer.destroy()
+    torch.testing.assert_close(*trained)
+    assert most_places(steps[0]) >= 5

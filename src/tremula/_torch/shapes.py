@@ -76,7 +76,8 @@ def fake_result(mode: FakeTensorMode, op: Any, args: Any, kwargs: dict[str, Any]
     key = (op, torch.get_default_dtype(), signature)
     known = _remembered.get(key)
     if isinstance(known, _Fresh):
-        return fake_empty(mode, *(shared or known[:2]), known.dtype, known.device)
+        shape, strides = shared or known[:2]
+        return fake_empty(mode, shape, strides, known.dtype, known.device)
     if known is not None:
         return tuple(item and fake_empty(mode, *item) for item in known)
     result = op(*args, **kwargs)

@@ -177,6 +177,7 @@ def differentiate(
 
 def laid_out_as(spec: Spec, x: Tensor) -> Tensor:
     """``x``, dense, and with its axes in the order in memory that ``spec`` has."""
+    x = x.resolve_conj().resolve_neg()
     if (strides := spec.strides) is None:
         return x.contiguous()
     order = sorted(range(x.dim()), key=lambda axis: -(strides[axis] or 2**62))

@@ -73,7 +73,8 @@ def _free_nodes(graph: Graph, sparse_rows: bool) -> set[fx.Node]:
     So is a sparse gradient, which would otherwise be written out whole.
     """
     weights = {node for key, node in graph.inputs.items() if key.kind == "state"}
-    free, sparse = set(graph.inputs.values()), set()
+    free = set(graph.inputs.values())
+    sparse: set[fx.Node] = set()
     passed = {x for node in filter(is_scheduled, graph.nodes) for x in operands_of(node)}
     for node in (node for node in graph.nodes if node not in passed):
         if node.target is aten._to_copy.default and node.args[0] in weights:

@@ -21,6 +21,8 @@ aten = torch.ops.aten
 WORTH = Worth(each=8, spared=100)
 STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
 """They depend on where their operand lies in memory, which a call does not keep."""
+_VIEW_BOUND = (*STRIDED, aten._conj.default, aten._neg_view.default)
+"""Nor does it keep the mark of a conjugate view, which the readers were traced with."""
 _ALONE = (primitives.watch.default, primitives.host_call.default)
 _TAKE_NUMBERS: dict[Any, torch.dtype] = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.add.Tensor), torch.float32),
@@ -62,6 +64,7 @@ def _items(steps: Sequence[Step], rules: Sequence[Graph]) -> list[Item]:
     spelled: dict[Hashable, int] = {}
     rule_numbers = [spelled.setdefault(_rule_spelling(rule), n) for n, rule in enumerate(rules)]
     items, present = [], set(steps)
+    kind: Hashable
     for step in steps:
         if isinstance(step, Match):
             reads = list(dict.fromkeys(step.operands))
@@ -94,7 +97,7 @@ def outline(
 
     If the graph ``has_peers``, the whole of it may be a copy of one of them.
     """
-    if len(graph.nodes) <= (WORTH.each if has_peers else WORTH.spared) or graph.uses(STRIDED):
+    if len(graph.nodes) <= (WORTH.each if has_peers else WORTH.spared) or graph.uses(_VIEW_BOUND):
         return [Layer(steps)]
 
     def describe(node: fx.Node) -> Hashable:

@@ -39,6 +39,9 @@ def dense_form(x: Tensor) -> Form:
 
 
 def is_dense(x: Tensor) -> bool:
+    """Whether its memory has just its values: no gaps, no overlaps, and no change of sign."""
+    if x.layout != torch.strided or x.is_conj() or x.is_neg():
+        return False
     return x.is_contiguous() or dense_form(x).strides == x.stride()
 
 
