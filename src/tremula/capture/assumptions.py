@@ -57,6 +57,7 @@ def _truth_that_does_not_raise(frame: FrameType) -> bool | None:
         return True
 
     index = max(index for offset, index in position.items() if offset <= frame.f_lasti)
+    index += code[index].opname == "COMPARE_OP"  # From Python 3.13, it takes the truth itself.
     while code[index].opname in _PASSED_OVER or code[index].opname.startswith("CALL"):
         index += 1
     test = code[index]
