@@ -89,7 +89,8 @@ def describe(error: Exception) -> str:
     error = getattr(error, "inner_exception", error)
     lines = str(error).strip().splitlines() or [""]
     line = next((line for line in lines if "error: " in line), lines[0])
-    return f"{type(error).__name__}: {line[-300:]}"
+    targets = (f", in {line.split()[-1]}" for line in lines if line.startswith("  target: "))
+    return f"{type(error).__name__}: {line[-300:]}{next(targets, '')}"
 
 
 @contextlib.contextmanager
