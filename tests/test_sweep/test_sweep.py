@@ -33,7 +33,8 @@ def test_an_operator_means_what_it_does_in_eager_pytorch(name):
 
 
 def test_operators_under_inductor():
-    outcomes = list(sweep(DRAWN[:6], "inductor", samples=1, seed=SEED))
+    """A quantile gathers and scatters with one index, which needs one of our patches."""
+    outcomes = list(sweep([*DRAWN[:5], "quantile"], "inductor", samples=1, seed=SEED))
     assert outcomes
     assert_none_is_wrong(outcomes)
 

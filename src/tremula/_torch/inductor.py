@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 
-from tremula._torch import versions
+from tremula._torch import inductor_patches, versions
 
 ENTRY_SYMBOL = "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_"
 """``void inductor_entry_impl(AtenTensorHandle* inputs, AtenTensorHandle* outputs)``"""
@@ -45,7 +45,6 @@ CPU_SETTINGS = {
     "fx_graph_cache": False,  # We have a cache of our own.
     "compile_threads": 1,
 }
-_MOST_KEYS = 1024
 
 
 @contextlib.contextmanager
@@ -94,25 +93,6 @@ def describe(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _stored_keys() -> Iterator[None]:
-    """Store the steps of hashing a random key. Inductor would trace ``x`` twice in each
-    ``x ^ (x >> 15)``, and so take exponential time over a chain of them."""
-    from torch._inductor.lowering import lowerings
-
-    xor = torch.ops.aten.bitwise_xor.Tensor
-    lower = lowerings[xor]
-
-    def lower_and_store(*operands: Any) -> Any:
-        result = lower(*operands)
-        if result.get_numel() <= _MOST_KEYS:
-            result.realize()
-        return result
-
-    with mock.patch.dict(lowerings, {xor: lower_and_store}):
-        yield
-
-
-@contextlib.contextmanager
 def _compiling(module: fx.GraphModule, examples: Sequence[Tensor]) -> Iterator[None]:
     # Building for a CPU would otherwise warn that there is no CUDA runtime.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
@@ -124,8 +104,7 @@ def _compiling(module: fx.GraphModule, examples: Sequence[Tensor]) -> Iterator[N
         torch._C._DisableAutocast(),
         warnings.catch_warnings(),
         _rare_collections(),
-        _stored_keys(),
-        versions.compiling(),
+        inductor_patches.applied(),
     ):
         warnings.simplefilter("ignore")  # About the graph, which the user did not write.
         yield
@@ -158,21 +137,6 @@ def load_artifact(path: Path) -> Callable[..., Any]:
     return CompiledArtifact.load(path=str(path), format="binary")
 
 
-@contextlib.contextmanager
-def _lists_of_sizes() -> Iterator[None]:
-    """The C++ wrapper boxes a ``SymInt[]`` in a way that kernels refuse. Pass it through Python."""
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-
-    name = "_compatible_with_cpp_boxed_dispatch"
-    original = getattr(CppWrapperCpu, name)
-
-    def may_box(op: Any) -> bool:
-        return "SymInt[" not in str(op._schema) and original(op)
-
-    with mock.patch.object(CppWrapperCpu, name, staticmethod(may_box)):
-        yield
-
-
 def _compile_for_cpu(
     module: fx.GraphModule, examples: Sequence[Tensor], settings: dict[str, Any]
 ) -> Any:
@@ -199,8 +163,7 @@ def compile_library(
 ) -> tuple[Path, list[Tensor]]:
     """For a CPU: a shared library, and the constants to pass after the module's arguments."""
     settings = {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
-    with _lists_of_sizes() if versions.RELEASE >= (2, 13) else contextlib.nullcontext():
-        graph = _compile_for_cpu(module, examples, settings)
+    graph = _compile_for_cpu(module, examples, settings)
     wrapper = sys.modules[graph.current_callable.__module__]
     library = Path(wrapper.inductor_entry.__self__.__file__)
     return library, list((graph.constants or {}).values())

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula import __version__, toolchain
-from tremula._torch import inductor, versions
+from tremula._torch import inductor, inductor_patches, versions
 from tremula.backends import flat
 from tremula.backends.inductor_faults import known_faults
 from tremula.backends.module import Kernel, let_views_copy, to_fx
@@ -24,8 +25,8 @@ from tremula.transforms.routine import Routine
 @functools.cache
 def _generators() -> list[str]:
     """Our sources that shape compiled code."""
-    files = (__file__, inductor.__file__, versions.__file__, flat.__file__, flat.HEADER)
-    return [Path(file).read_text() for file in files]
+    modules = (inductor, inductor_patches, versions, flat)
+    return [Path(__file__).read_text(), flat.HEADER.read_text(), *map(inspect.getsource, modules)]
 
 
 def _target(device: torch.device) -> tuple[object, ...]:

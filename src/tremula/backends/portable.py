@@ -38,7 +38,7 @@ class _Call:
     @classmethod
     def of(cls, target: Any, operands: Any, positions: dict[fx.Node, int]) -> "_Call":
         name = "getitem" if target is operator.getitem else str(target)
-        return cls(name, _plain(fx.map_arg(operands, lambda node: _Ref(positions[node]))))
+        return cls(name, _plain(operands, positions))
 
     @property
     def function(self) -> Any:
@@ -52,12 +52,12 @@ class _Call:
         )
 
 
-def _plain(item: Any) -> Any:
+def _plain(item: Any, positions: dict[fx.Node, int]) -> Any:
     if isinstance(item, dict):
-        return {name: _plain(x) for name, x in item.items()}
+        return {name: _plain(x, positions) for name, x in item.items()}
     if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(map(_plain, item))
-    return item
+        return (list if isinstance(item, list) else tuple)(_plain(x, positions) for x in item)
+    return _Ref(positions[item]) if isinstance(item, fx.Node) else item
 
 
 @dataclass(frozen=True)
