@@ -1,8 +1,11 @@
 """Compiled code takes over only if it is right and faster. Here direct code stands in for it."""
 
 import copy
+import subprocess
+import sys
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,3 +191,10 @@ def test_a_trial_does_not_call_the_host(compile_to):
         lambda x: host_call(note, [x * 2], [Spec((3,), x.dtype)])[0], options
     )
     torch.testing.assert_close((model(x), seen), (x * 2 + 1, [x * 2]))
+
+
+def test_processes_switch_at_the_same_call_or_not_at_all():
+    launch = [sys.executable, "-m", "tremula.poprun", "--num-instances=2", sys.executable]
+    command, root = [*launch, "-m", "tests.test_engine.switching"], Path(__file__).parents[2]
+    job = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    assert job.stdout.count("switched together") == 2, job.stdout + job.stderr
