@@ -1,5 +1,7 @@
 """Sessions: a model, compiled for a device."""
 
+from typing import TYPE_CHECKING
+
 from popart._builder.files import PathLike
 from popart._data_flow import DataFlow, InputShapeInfo
 from popart._devices import DeviceInfo
@@ -10,6 +12,10 @@ from popart._options import SessionOptions
 from popart._patterns import Patterns
 from popart._session.core import require
 from popart._session.storage import Session
+
+if TYPE_CHECKING:
+    from popart._internal.ir import Ir
+    from popart._internal.session import IrSession
 
 __all__ = ["InferenceSession", "TrainingSession"]
 
@@ -28,6 +34,13 @@ class InferenceSession(Session):
         name: str = "inference",
     ) -> None:
         super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
+
+    @staticmethod
+    def fromIr(ir: "Ir", deviceInfo: DeviceInfo, name: str = "fromIr") -> "IrSession":
+        """A session for a graph that PopXL has built: ``popxl.Ir._pb_ir``."""
+        from popart._internal.session import IrSession
+
+        return IrSession(ir, deviceInfo)
 
 
 class TrainingSession(Session):

@@ -1,14 +1,19 @@
 """The engine's errors. Front ends translate them to the SDK's types."""
 
+import importlib.util
 import os
 import sys
 import sysconfig
 from types import FrameType
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_TORCH = getattr(importlib.util.find_spec("torch"), "submodule_search_locations", None)
 _LIBRARY_FOLDERS = (
-    *(os.path.join(_PACKAGES, name, "") for name in ("tremula", "poptorch", "popart", "popdist")),
-    os.path.join(sysconfig.get_path("purelib"), "torch", ""),
+    *(
+        os.path.join(_PACKAGES, name, "")
+        for name in ("tremula", "poptorch", "popart", "popdist", "popxl")
+    ),
+    *(os.path.join(folder, "") for folder in _TORCH or ()),
     os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"),
     "<frozen ",
 )

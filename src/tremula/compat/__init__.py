@@ -19,11 +19,14 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def install() -> None:
     """Change this process. Nothing heavy is imported: each change waits for its module."""
-    from tremula.compat import checkpoints, imports, libraries
+    from tremula.compat import checkpoints, extensions, imports, libraries, old_python
 
     libraries.pretend_built()
+    extensions.supply()
     imports.call_after(
         {
+            "cppimport.import_hook": extensions.supply,
+            "dataclasses": old_python.allow_shared_defaults,
             "ctypes": libraries.skip_loading,
             "examples_utils.load_lib_utils.load_lib_utils": libraries.skip_building,
             "torch": checkpoints.allow_arguments,

@@ -47,13 +47,18 @@ def skip_loading(ctypes: ModuleType) -> None:
     ctypes.CDLL.__init__ = load_or_skip
 
 
+def needs_poplar(source: str) -> bool:
+    """Whether a C++ file includes Poplar's headers."""
+    return re.search(rf'#\s*include\s*[<"]{_POPLAR}/', _text_of(source)) is not None
+
+
 def skip_building(module: Any) -> None:
     """``examples_utils.load_lib`` compiles a C++ file, and loads the result."""
     build = module.load_lib
 
     @functools.wraps(build)
     def build_or_skip(filepath: str, *args: Any, **kwargs: Any) -> Any:
-        if not re.search(rf'#\s*include\s*[<"]{_POPLAR}/', _text_of(filepath)):
+        if not needs_poplar(filepath):
             return build(filepath, *args, **kwargs)
         _announce(filepath)
         return _Skipped(filepath)

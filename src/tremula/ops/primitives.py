@@ -36,6 +36,8 @@ _define(
     "gather_replicas(Tensor x, int size, int stride) -> Tensor",
     lambda x, size, _: x.new_empty(size, *x.shape),
 )
+# The row that has this replica's position in its group.
+_define("own_row(Tensor x, int size, int stride) -> Tensor", lambda x, *_: x.new_empty(x.shape[1:]))
 # The operand only gives the device.
 _define("replica_index(Tensor like) -> Tensor", lambda like: like.new_empty((), dtype=torch.int64))
 # A loop's body lies between these two, so that transforms treat it as they do any other nodes.

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from tremula.graph import value
 from tremula.ops import exchange, primitives
 from tremula.plan import Grouping
-from tremula.transforms.lanes import Lanes, Value, unwrap
+from tremula.transforms.lanes import Laned, Lanes, Value, unwrap
 
 
 class _Gather(torch.autograd.Function):
@@ -59,6 +59,15 @@ def _sum_replicas(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
     return lanes.from_groups(total, [replica % groups for replica in range(each)])
 
 
+def _own_row(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
+    x, grouping = a["x"], Grouping(a["size"], a["stride"])
+    rows = [grouping.members(replica).index(replica) for replica in lanes.replica_ids]
+    if not isinstance(x, Laned):
+        return lanes.from_groups(x[None], rows)
+    grid = lanes.to_grid(x)
+    return lanes.from_grid(torch.stack([grid[:, r, row] for r, row in enumerate(rows)], 1))
+
+
 def _replica_index(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
     ids = lanes.replica_ids
     index = torch.arange(ids.start, ids.stop, device=unwrap(a["like"]).device)
@@ -68,5 +77,6 @@ def _replica_index(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value:
 RULES: dict[Any, Callable[[Lanes, fx.Node, dict[str, Any]], Value]] = {
     primitives.gather_replicas.default: _gather_replicas,
     primitives.sum_replicas.default: _sum_replicas,
+    primitives.own_row.default: _own_row,
     primitives.replica_index.default: _replica_index,
 }
