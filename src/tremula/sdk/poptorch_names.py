@@ -84,6 +84,7 @@ ENTRIES: tuple[Entry, ...] = (
     *_semantic("ParallelPhasedExecution", "backendOptions phase stage"),
     *_semantic("SerialPhasedExecution", "backendOptions phase stage"),
     *_semantic("DataLoader", "combinedBatchSize options terminate"),
+    *_semantic("DataLoader", "state_dict load_state_dict", "Tremula's own."),
     *_semantic("AsynchronousDataAccessor", "terminate"),
     *_semantic("ICustomArgParser", "reconstruct yieldTensors"),
     *_semantic("optim.VariableAttributes", "isConstant markAsConstant markAsVariable"),
