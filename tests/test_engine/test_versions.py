@@ -1,6 +1,7 @@
 """Releases of PyTorch other than the newest that is supported."""
 
 import ast
+import os
 import pkgutil
 import re
 import subprocess
@@ -15,11 +16,15 @@ import poptorch
 from tremula._torch import inductor, versions
 
 NEWER = """
-import warnings
 import torch
 
 torch.__version__ = "3.0.0"
 del torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+"""
+PROGRAM = """
+import warnings
+import torch
+
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always", UserWarning)
     import poptorch
@@ -35,11 +40,14 @@ print(*(each.message for each in caught), sep="\\n")
 """
 
 
-def test_a_newer_release_warns_once_and_runs_direct_if_a_name_has_moved():
-    done = subprocess.run([sys.executable, "-c", NEWER], capture_output=True, text=True)
+def test_a_newer_release_warns_once_and_runs_direct_if_a_name_has_moved(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(NEWER)  # For the process that compiles, too.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("supports PyTorch 2.11 to 2.14, and this is 3.0.0") == 1
     assert done.stdout.count("has no torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors") == 1
+    assert len(done.stdout.splitlines()) == 2
 
 
 def torch_names(tree):
