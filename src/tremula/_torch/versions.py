@@ -63,7 +63,7 @@ def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
 def compiling() -> Iterator[None]:
     """Inside, Inductor means what the newest release's does."""
     if _moved:
-        raise AttributeError(f"PyTorch {torch.__version__} has no {', '.join(_moved)}")
+        raise RuntimeError(f"PyTorch {torch.__version__} has no {', '.join(_moved)}")
     with contextlib.ExitStack() as patches:
         if RELEASE < (2, 14):
             patches.enter_context(_rounding_casts())

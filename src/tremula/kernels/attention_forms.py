@@ -213,11 +213,14 @@ def _on_gpu(*operands: Any) -> Tensor:
     *heads, bias, visible, seeds, settings = operands
     if seeds is not None or bias is not None or visible is not None:
         return Attention.apply(*operands)
+    query, key, values = (x.flatten(0, 1) for x in heads)
     found = F.scaled_dot_product_attention(
-        *(x.flatten(0, 1) for x in heads),
+        query,
+        key,
+        values,
         is_causal=settings.causal,
         scale=settings.scale,
-        enable_gqa=heads[0].shape[2] != heads[1].shape[2],
+        enable_gqa=query.shape[1] != key.shape[1],
     )
     return found.unflatten(0, heads[0].shape[:2])
 
