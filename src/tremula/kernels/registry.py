@@ -5,6 +5,7 @@ from tremula.kernels import (
     convolutions,
     embeddings,
     losses,
+    message_forms,
     packed_convolutions,
     product_forms,
     products,
@@ -29,6 +30,7 @@ ROWS: list[Row] = [
     *recurrent.ROWS,
     *attention_forms.ROWS,
     *embeddings.ROWS,
+    *message_forms.ROWS,
     *row_updates.ROWS,
     *fusion.ROWS,
 ]

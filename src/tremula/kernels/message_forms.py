@@ -1,0 +1,182 @@
+"""Finds message passing: a gather, a product and a scatter; and a softmax over neighbours."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from tremula.graph import new_bytes, value
+from tremula.kernels.messages import LIBRARY, EdgeSoftmax, Messages
+from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
+
+aten = torch.ops.aten
+_ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
+_FILLS = {aten.new_zeros.default: 0, aten.new_ones.default: 1}
+_SUMS = (aten.scatter_add.default, aten.index_add.default)
+_SAME_COLUMN = (aten.expand, aten.view, aten.alias, aten.unsqueeze, aten.slice)
+_CHECKING = (
+    *(aten.where.self, aten.ge.Scalar, aten.lt.Scalar),
+    *(aten.bitwise_and.Tensor, aten.scalar_tensor.default),
+)
+
+
+class _Edges(NamedTuple):
+    """Rows on their way between edges and nodes."""
+
+    rows: fx.Node
+    index: fx.Node
+
+
+def _is_column(index: fx.Node) -> bool:
+    """Whether it has one number for each row, however far that is broadcast."""
+    x = value(index)
+    pairs = zip(x.shape[1:], x.stride()[1:], strict=True)
+    return x.dim() > 0 and all(size == 1 or stride == 0 for size, stride in pairs)
+
+
+def _gathered(node: Any) -> _Edges | None:
+    """``rows[index]``, for an index that is never negative."""
+    if node.target is aten.index_select.default:
+        rows, axis, index = node.args
+        if value(index).dim() == 1 and value(rows).dim() and axis % value(rows).dim() == 0:
+            return _Edges(rows, index)
+    return None
+
+
+def _scattered(node: Any) -> _Edges | None:
+    """Rows that are reduced by index into zeros."""
+    a = arguments(node)
+    rows, index = a.get("src") or a["source"], a["index"]
+    shape, whole = value(rows).shape, node.target is aten.index_add.default
+    fits = shape[1:] == value(node).shape[1:] and (whole or value(index).shape == shape)
+    plain = _unaliased(a["self"]).target in _ZEROS and a.get("alpha", 1) == 1 and _is_column(index)
+    if plain and fits and value(rows).numel() and a["dim"] % len(shape) == 0:
+        return _Edges(rows, index) if are_float32(rows, node) and value(node).numel() else None
+    return None
+
+
+def _joined(index: Tensor, nodes: int) -> Tensor:
+    """The lanes' graphs as one graph."""
+    ends = index[(slice(None), slice(None), *[0] * (index.dim() - 2))].long()
+    if len(ends) > 1:
+        ends = ends + nodes * torch.arange(len(ends), device=ends.device)[:, None]
+    return ends.flatten()
+
+
+def _factors(message: Any) -> tuple[_Edges, fx.Node | None, int] | None:
+    """The gathered rows, their weights, and how many weights an edge has."""
+    if gathered := _gathered(message):
+        return gathered, None, 1
+    if message.target is not aten.mul.Tensor or not all(
+        isinstance(x, fx.Node) for x in message.args
+    ):
+        return None
+    shape = value(message).shape
+    for rows, weights in (message.args, message.args[::-1]):
+        own = value(weights).shape
+        leading = next((n for n in range(len(own), 0, -1) if own[n - 1] != 1), 1)
+        fits = len(own) == len(shape) and own[:leading] == shape[:leading]
+        if fits and value(rows).shape == shape and (gathered := _gathered(rows)):
+            return (gathered, weights, math.prod(own[1:])) if are_float32(rows, weights) else None
+    return None
+
+
+@at(*_SUMS, *_FILLS)
+def _messages(site: Site, node: Any) -> Match | None:
+    if node.target in _FILLS:
+        return _fill(node)
+    scattered = _scattered(node)
+    if scattered is None or (factors := _factors(scattered.rows)) is None:
+        return None
+    (rows, sources), weights, groups = factors
+    shape = value(node).shape
+
+    def passed(x: Tensor, weights: Any, sources: Tensor, targets: Tensor) -> Tensor:
+        lanes, count = x.shape[:2]
+        weights = None if weights is None else weights.reshape(-1, groups)
+        ends = _joined(sources, count), _joined(targets, shape[0])
+        x = x.reshape(lanes * count, groups, -1)
+        return Messages.apply(x, weights, *ends, lanes * shape[0]).view(lanes, *shape)
+
+    saving = 8 * site.lanes * new_bytes(scattered.rows) * BYTE - 4 * CALL
+    return Match([rows, weights, sources, scattered.index], [node], passed, saving)
+
+
+def _fill(node: Any) -> Match | None:
+    """A mean counts with ``gathered.new_ones()``, which must not keep the gathered rows alive."""
+    like, x = node.args[0], value(node)
+    if x.dim() != 1 or _factors(like) is None or value(like).dim() < 2:
+        return None
+
+    def filled(unused: Tensor) -> Tensor:
+        return torch.full((len(unused), *x.shape), _FILLS[node.target], dtype=x.dtype, device="cpu")
+
+    return Match([like], [node], filled, new_bytes(like) * BYTE)
+
+
+def _column(node: Any) -> Hashable:
+    """Equal for indices that hold the same numbers, though each has been checked on its own."""
+    if not isinstance(node, fx.Node):
+        return node
+    if getattr(node.target, "overloadpacket", None) in _SAME_COLUMN:
+        source = node.all_input_nodes[0]
+        if _is_column(node) and _is_column(source) and len(value(node)) == len(value(source)):
+            return _column(source)
+    if node.target in _CHECKING:
+        return node.target, *map(_column, node.args)
+    return node
+
+
+def _unaliased(node: Any) -> Any:
+    while node.target in (aten.alias.default, aten.detach.default):
+        node = node.args[0]
+    return node
+
+
+@at(aten.div.Tensor)
+def _softmaxes(site: Site, node: Any) -> Match | None:
+    powers, totals = node.args
+    if not isinstance(totals, fx.Node) or powers.target is not aten.exp.default:
+        return None
+    difference, below = powers.args[0], _gathered(totals)
+    if below is None or difference.target is not aten.sub.Tensor or difference.kwargs:
+        return None
+    scores, highest = difference.args
+    sums, epsilon = below.rows, 0.0
+    if sums.target is aten.add.Tensor and isinstance(sums.args[1], float) and not sums.kwargs:
+        sums, epsilon = sums.args  # type: ignore[assignment]
+    above = _gathered(highest) if isinstance(highest, fx.Node) else None
+    if (
+        above is None
+        or sums.target not in _SUMS
+        or above.rows.target is not aten.scatter_reduce.two
+    ):
+        return None
+    how, summed, peaks = arguments(above.rows), _scattered(sums), _scattered(above.rows)
+    if not summed or not peaks or (how["reduce"], how["include_self"]) != ("amax", False):
+        return None
+    indices = [edges.index for edges in (below, above, summed, peaks)]
+    same = summed.rows is powers and _unaliased(peaks.rows) is _unaliased(scores)
+    if (
+        not same or len({*map(_column, indices)}) > 1 or not 0 <= epsilon < 1e-9
+    ):  # Else the peak has a gradient.
+        return None
+    nodes, shape = len(value(sums)), value(node).shape
+
+    def shares(scores: Tensor, index: Tensor, *_: Tensor) -> Tensor:
+        lanes = len(scores)
+        flat = scores.reshape(lanes * shape[0], -1)
+        return EdgeSoftmax.apply(flat, _joined(index, nodes), lanes * nodes, epsilon).view_as(
+            scores
+        )
+
+    saving = 60 * site.lanes * new_bytes(node) * BYTE
+    return Match([scores, *indices], [node], shares, saving)
+
+
+ROWS = [
+    Row("message passing", Stage.FORWARD, _messages, 1e-5, [LIBRARY]),
+    Row("softmax over neighbours", Stage.FORWARD, _softmaxes, 1e-5, [LIBRARY]),
+]

@@ -1,0 +1,112 @@
+// Message passing on a graph. Edges are sorted by the node that they write to, so each node has
+// one thread, and adds its edges in their own order.
+#include "functions.h"
+#include "threads.h"
+
+namespace {
+
+constexpr long kAhead = 6;  // Edges between asking for a row and using it.
+
+// Calls body(node) for all nodes, shared so that the threads have about as many edges each.
+template <class Body>
+void for_nodes(long nodes, const long* starts, long width, Body body) {
+  const long total = starts[nodes] + nodes, parts = threads_for(double(total) * width, 1 << 15);
+  auto first_at = [&](long work) {
+    long low = 0, high = nodes;
+    while (low < high) {
+      const long middle = (low + high) / 2;
+      if (starts[middle] + middle < work) low = middle + 1;
+      else high = middle;
+    }
+    return low;
+  };
+  in_parallel(parts, [&](long part) {
+    const Range own = share(total, part, parts);
+    for (long node = first_at(own.begin), end = first_at(own.end); node < end; ++node) body(node);
+  });
+}
+
+INLINE void prefetch(const float* row, long width) {
+  for (long at = 0; at < least(width, 256); at += 16) __builtin_prefetch(row + at);
+}
+
+}  // namespace
+
+// A counting sort. Node n's edges are order[starts[n]] up to order[starts[n + 1]].
+KERNEL sort_edges(long nodes, long edges, const long* ends, long* starts, long* order) {
+  for (long node = 0; node <= nodes; ++node) starts[node] = 0;
+  for (long edge = 0; edge < edges; ++edge) ++starts[ends[edge]];
+  for (long node = 0; node < nodes; ++node) starts[node + 1] += starts[node];
+  for (long edge = edges - 1; edge >= 0; --edge) order[--starts[ends[edge]]] = edge;
+}
+
+// sums[n] = the sum over n's edges e of weights[e] * rows[others[e]]. A row is `groups` runs of
+// `size` numbers, each with one weight. With `own`, also products[e] = rows[others[e]] . own[n],
+// run by run, which is the gradient of the weights.
+KERNEL gather_sum(long nodes, long groups, long size, const long* starts, const long* order,
+                  const long* others, const float* weights, const float* rows, float* sums,
+                  const float* own, float* products) {
+  const long width = groups * size, edges = starts[nodes];
+  for_nodes(nodes, starts, width, [&](long node) {
+    float* sum_row = sums + node * width;
+    const float* own_row = own ? own + node * width : nullptr;
+    std::memset(sum_row, 0, 4 * width);
+    for (long at = starts[node]; at < starts[node + 1]; ++at) {
+      const long edge = order[at], later = order[least(at + kAhead, edges - 1)];
+      __builtin_prefetch(others + order[least(at + 2 * kAhead, edges - 1)]);
+      prefetch(rows + others[later] * width, width);
+      if (weights) prefetch(weights + later * groups, groups);
+      const float* row = rows + others[edge] * width;
+      const float* weight = weights ? weights + edge * groups : nullptr;
+      for (long c = 0; size == 1 && c < width; c += kLanes) {
+        const long n = width - c;
+        const Vec x = load(row + c, n), w = weight ? load(weight + c, n) : splat(1);
+        store(sum_row + c, load(sum_row + c, n) + w * x, n);
+        if (own) store(products + edge * width + c, x * load(own_row + c, n), n);
+      }
+      for (long group = 0; size > 1 && group < groups; ++group) {
+        const Vec w = splat(weight ? weight[group] : 1);
+        Vec dot{};
+        for (long c = group * size, end = c + size; c < end; c += kLanes) {
+          const Vec x = load(row + c, end - c);
+          store(sum_row + c, load(sum_row + c, end - c) + w * x, end - c);
+          if (own) dot += x * load(own_row + c, end - c);
+        }
+        if (own) products[edge * groups + group] = sum(dot);
+      }
+    }
+  });
+}
+
+// For each of `width` columns, a softmax over each node's edges.
+KERNEL edge_softmax(long nodes, long width, double epsilon, const long* starts, const long* order,
+                    const float* scores, float* shares) {
+  for_nodes(nodes, starts, 8 * width, [&](long node) {
+    const long *first = order + starts[node], *last = order + starts[node + 1];
+    for (long c = 0; c < width; c += kLanes) {
+      const long n = width - c;
+      Vec highest = splat(-kInfinity), total = splat(epsilon);
+      auto score = [&](long edge) { return load(scores + edge * width + c, n); };
+      for (auto e = first; e < last; ++e) highest = at_least(highest, score(*e));
+      for (auto e = first; e < last; ++e) total += exp(score(*e) - highest);
+      for (auto e = first; e < last; ++e) {
+        store(shares + *e * width + c, exp(score(*e) - highest) / total, n);
+      }
+    }
+  });
+}
+
+KERNEL edge_softmax_backward(long nodes, long width, const long* starts, const long* order,
+                             const float* shares, const float* gradients, float* results) {
+  for_nodes(nodes, starts, 4 * width, [&](long node) {
+    const long *first = order + starts[node], *last = order + starts[node + 1];
+    for (long c = 0; c < width; c += kLanes) {
+      auto of = [&](const float* x, long edge) { return load(x + edge * width + c, width - c); };
+      Vec mean{};
+      for (auto e = first; e < last; ++e) mean += of(shares, *e) * of(gradients, *e);
+      for (auto e = first; e < last; ++e) {
+        store(results + *e * width + c, of(shares, *e) * (of(gradients, *e) - mean), width - c);
+      }
+    }
+  });
+}
