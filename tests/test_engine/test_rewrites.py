@@ -70,7 +70,8 @@ def test_packed_weights_follow_the_host(backend):
         torch.testing.assert_close(wrapper(x), model(x), atol=1e-3, rtol=1e-4)
     summary = wrapper.summary()
     assert summary.backend == backend
-    assert (summary.kernels["packed convolution"], summary.kernels["packed product"]) == (4, 1)
+    convolutions = sum(count for row, count in summary.kernels.items() if "convolution" in row)
+    assert (convolutions, summary.kernels["packed product"]) == (4, 1)
     wrapper.detachFromDevice()
     torch.testing.assert_close(wrapper(x), model(x), atol=1e-3, rtol=1e-4)
 

@@ -46,7 +46,7 @@ class Encoder:
         """Every kind has the same fields: two numbers, three lists of tensors, and two bodies."""
         numbers = [0, 0]
         bodies: list[Actions] = [(), ()]
-        operands: Sequence[tuple[Ref, Spec | None]] = []
+        operands: list[tuple[Ref, Spec | None]] = []
         results: Sequence[Ref] = []
         dropped: Sequence[Ref] = []
         match action:

@@ -93,13 +93,13 @@ def _update(step: Step) -> Row:
 
 def _operators(plan: Plan, summary: Summary) -> Row:
     if summary.backend == "inductor":
-        return "yes", f"Inductor compiled the step, which took {summary.compile_seconds:.1f} s."
+        return "yes", "Inductor compiled the step."
     if plan.tuning.backend == "direct":
         return "no", "The back end is set to direct."
+    if not summary.compiling_gains and plan.tuning.backend != "inductor":
+        return "no", "Compiling would gain little: nearly all of the time is in kernels."
     if summary.compile_seconds:
         return "no", "Compiling failed, and a warning said why. See also: tremula doctor."
     if plan.tuning.backend == "inductor":
         return "not yet", "The first call compiles the step."
-    if not summary.compiling_gains:
-        return "no", "Compiling would gain little: nearly all of the time is in kernels."
     return "not yet", "The step is compiled once enough work has run to repay that, or on request."

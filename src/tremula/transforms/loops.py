@@ -151,8 +151,8 @@ class _Scanned(torch.autograd.Function):
 
         carried = [cotangents[i].contiguous() for i in chained]
         carried += [torch.zeros_like(shared[forms[i].key(i)]) for i in summed]
-        read = ({k: x for k, x in xs.items() if k in graph.inputs} for xs in (rows, shared))
-        results = _loop(trip, carried, *read, trips, reverse=True)  # type: ignore[call-arg]
+        rows, read = ({k: x for k, x in xs.items() if k in graph.inputs} for xs in (rows, shared))
+        results = _loop(trip, carried, rows, read, trips, reverse=True)
         gradients = dict(zip([*chained, *summed, *stacked], results, strict=True))
         return None, None, None, *map(gradients.get, range(len(forms)))
 

@@ -93,7 +93,9 @@ def _rolled(
     with lowering.attempt():
         token, *inside = lowering.emit_all(
             lambda _, *xs: primitives.loop_start(xs[:count], xs[count:]),
-            *(node, *carried, *sequences),
+            node,
+            *carried,
+            *sequences,
             folds=False,
         )
         inside, first = _narrow_as(inside, [*carried, *sequences]), len(lowering.steps)
@@ -106,11 +108,11 @@ def _rolled(
             or any(step.node.written or not _is_plain(step) for step in lowering.steps[first:])
         ):
             raise lowering.not_static(node, token, "body")
-        found = lowering.emit_all(
-            lambda _, mark, *xs: primitives.loop_end(mark, xs[:count], xs[count:], trips),
-            *(node, token, *results),
-        )
-        found = _narrow_as(found, results)
+
+        def end(_: Node, mark: Tensor, *xs: Tensor) -> list[Tensor]:
+            return primitives.loop_end(mark, xs[:count], xs[count:], trips)
+
+        found = _narrow_as(lowering.emit_all(end, node, token, *results), results)
         return [*(a if a.static else b for a, b in zip(given, found, strict=False)), *found[count:]]
     return None
 
@@ -232,7 +234,7 @@ def loop(
             else:
                 running = lowering.emit(lambda _, left, right: left & right, node, running, again)
         if index == 1 and bounded and (not running.static or running.python):
-            numbers = [lowering.constant(torch.arange(1, max(limit, 1)))]
+            numbers = [lowering.constant(torch.arange(1, limit or 1))]
             found = _rolled(lowering, node, trip, [running, *before], [running, *final], numbers)
             if found is not None:
                 last_running, final, rests = (
