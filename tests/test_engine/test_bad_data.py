@@ -221,3 +221,20 @@ def test_an_index_computed_from_positions_alone_needs_no_copy_of_the_state():
     assert not trainer._executable._runner._late_checks
     with pytest.raises(poptorch.Error, match="Index 4 is out of range"):
         poptorch.trainingModel(Wrapped(lambda weight, x: function(weight, x, 60)))(torch.ones(4))
+
+
+def test_an_index_that_many_layers_read_is_checked_once_and_only_before_the_step():
+    def function(weight, edges):
+        for _ in range(3):
+            sent = weight.index_select(0, edges[0])
+            weight = weight.scatter_add(0, edges[1][:, None].expand_as(sent), sent)
+        return poptorch.identity_loss(weight[:3][edges[1]], "sum")
+
+    trainer = poptorch.trainingModel(Wrapped(function))
+    trainer(torch.tensor([[3, 1], [2, 2]]))
+    step = trainer._executable.transformed
+    assert len(step.checks) == 3
+    assert not any(routine.graph.uses({torch.ops.aten.where.self}) for routine in step.routines)
+    for edges, size in (([[4, 1], [2, 2]], 4), ([[3, 1], [2, 4]], 4), ([[3, 1], [2, 3]], 3)):
+        with pytest.raises(poptorch.Error, match=f"Index {size} is out of range .* size {size}"):
+            trainer(torch.tensor(edges))

@@ -14,7 +14,7 @@ from tremula._torch.functional import bind_arguments
 from tremula._torch.retracing import retrace_some
 from tremula.graph import Graph, Key, ancestors, call, descendants, is_view, tensors_in, value
 from tremula.program import RANDOM, Program, note
-from tremula.transforms.checks.checker import PASSED, Check, Checker
+from tremula.transforms.checks.checker import COVERED_BY, PASSED, Check, Checker
 from tremula.transforms.checks.floats import FloatChecks
 from tremula.transforms.checks.operands import RULES, Rule
 
@@ -78,5 +78,11 @@ def hoist_checks(program: Program) -> tuple[Program, Graph]:
         for key, node in graph.outputs.items()
         if key.kind == "check" and all(map(is_cheap, ancestors([node])))
     }
-    rest = {key: node for key, node in graph.outputs.items() if key not in early}
-    return replace(program, graph=graph.extract(rest)), graph.extract(early)
+    rest = graph.extract({key: node for key, node in graph.outputs.items() if key not in early})
+    # The step runs only if such an index is good. Work on the weights alone may run sooner.
+    in_step = descendants(node for key, node in rest.inputs.items() if key.kind == "input")
+    needless = [node for node in in_step if node.meta.get(COVERED_BY) in early]
+    for node in needless:
+        node.replace_all_uses_with(node.args[1])  # type: ignore[arg-type]
+    rest = rest.extract(rest.outputs) if needless else rest
+    return replace(program, graph=rest), graph.extract(early)
