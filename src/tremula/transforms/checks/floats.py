@@ -30,7 +30,7 @@ _PARTIAL = {
 def _may_fail(node: fx.Node) -> bool:
     family = getattr(node.target, "overloadpacket", None)
     if family in _DIVISIONS:
-        return isinstance(node.args[1], fx.Node) or node.args[1] == 0
+        return isinstance(node.args[1], fx.Node) or bool(node.args[1] == 0)
     if family is aten.pow:
         power = node.args[1]
         return not (isinstance(power, int | float) and power >= 0 and float(power).is_integer())
