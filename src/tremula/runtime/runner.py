@@ -44,6 +44,7 @@ class Runner:
         early = written_by(step.input_check, step.layout) if step.input_check else []
         self._checked = {r.key for r in refs_in(step.input_check.body if step.input_check else ())}
         self._early_checks = [key for key in early if key.kind == "check"]
+        self._bounds = {step.checks[key].bounds for key in self._early_checks}
         self._late_checks = [key for key in step.written if key.kind == "check"]
         self._changing = [key for key in step.written if key.kind in KINDS]
         self._buffers = [key for key in self._changing if slots[key].per_replica]
@@ -129,13 +130,25 @@ class Runner:
         state, error, call = self.state, None, {}
         try:
             call = self._streams.inputs(inputs, leave=watch is None and binding.uploads())
-            if self._early_checks:
+            if self._early_checks and (watch or not self._is_plainly_good(call)):
                 error = self._check_inputs(call, binding, watch)
         except InputError as bad_input:
             error = bad_input
         shared_seed = self._raise_together(error, state.seed)
         self._streams.add_outputs(call)
         return call | self._streams.scalars(state.seed, shared_seed, *counts, self._coefficients)
+
+    def _is_plainly_good(self, call: Mapping[Key, Tensor]) -> bool:
+        """A short cut for labels and indices that are inputs."""
+        if None in self._bounds:
+            return False
+        for key, low, size in filter(None, self._bounds):
+            if not call[key].is_cpu:  # Each number read from a GPU is a wait.
+                return False
+            least, most = call[key].aminmax()
+            if least.item() < low or most.item() >= size:
+                return False
+        return True
 
     def _check_inputs(
         self, call: Mapping[Key, Tensor], binding: Binding, watch: Watch | None
