@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks import models, real_models
+from benchmarks.graphs import GRAPHS
 from benchmarks.workload import Workload, masked_text, text, tokens
 
 
@@ -81,6 +82,7 @@ REAL = {
     ),
     "embedding-sgd": _embedding("SGD", "sgd", 1.0, repeats=8),
     "embedding-adamw": _embedding("AdamW", "adamw", 1e-3, repeats=2),
+    **GRAPHS,
 }
 
 _OURS = ("Tremula, compiled", "eager", "Tremula")

@@ -20,7 +20,7 @@ from tremula.runtime.interpreter import Interpreter, with_strides
 from tremula.runtime.observer import Watch
 from tremula.runtime.state import KINDS, State
 from tremula.transforms.layout import Life
-from tremula.transforms.schedule import Run, Schedule, runs_in
+from tremula.transforms.schedule import Run
 from tremula.transforms.step import Step
 
 
@@ -42,10 +42,9 @@ class Binding:
         self.edition = state.edition
         self._python = Interpreter(step.schedule, self.tensors, kernels.__getitem__)
         if step.input_check is not None:
-            self._python_check = Interpreter(step.input_check, self.tensors, kernels.__getitem__)
+            self.input_check = Interpreter(step.input_check, self.tensors, kernels.__getitem__)
         self._faster: NativeInterpreter | GraphLoop | None = None
-        self._native_check: NativeInterpreter | None = None
-        self._kernels_seen, self._check_seen, self._calls = -1, -1, 0
+        self._kernels_seen, self._calls = -1, 0
         on_gpu = any(device.type == "cuda" for device in step.layout.devices)
         self._precision: Callable[[], contextlib.AbstractContextManager[None]] = (
             convolutions_as_products if on_gpu else contextlib.nullcontext
@@ -59,7 +58,7 @@ class Binding:
         """``call`` has the tensors of the slots that are not stored, always in one order."""
         if self._kernels_seen != self._kernels.edition:
             self._kernels_seen, self._calls = self._kernels.edition, 0
-            self._faster = self._native(self._step.schedule, call)
+            self._faster = self._native(call)
         if self._calls == 1 and self._faster is None and self._kernels.compiled:
             self._faster = self._graph(call)  # In the first call, Triton's kernels tune themselves.
         self._calls += 1
@@ -70,16 +69,6 @@ class Binding:
                 chosen.run(call, self._step.schedule.rounds, done)
         finally:
             self._python.watch = None
-
-    def check(self, inputs: Mapping[Key, Tensor], watch: Watch | None) -> None:
-        """Run the check of a call's inputs."""
-        assert self._step.input_check is not None
-        if self._check_seen != self._kernels.edition:
-            self._check_seen = self._kernels.edition
-            self._native_check = self._native(self._step.input_check, inputs)
-        self._python_check.watch = watch
-        chosen = self._python_check if watch or not self._native_check else self._native_check
-        chosen.run(inputs, 1, ctypes.c_int64())
 
     def _derive(self, run: Run, state: State) -> None:
         """Run a prelude, for those of its results that no executable has made yet."""
@@ -93,14 +82,14 @@ class Binding:
                 _, spec = key.name
                 state.derived[key] = self.tensors[key] = x if x.is_mkldnn else with_strides(x, spec)
 
-    def _native(self, schedule: Schedule, call: Mapping[Key, Tensor]) -> NativeInterpreter | None:
+    def _native(self, call: Mapping[Key, Tensor]) -> NativeInterpreter | None:
         step = self._step
-        kernels = {run.routine: self._kernels[run.routine] for run in runs_in(schedule.body)}
+        kernels = {routine: self._kernels[routine] for routine in step.runs}
         native = {r: kernel for r, kernel in kernels.items() if isinstance(kernel, NativeKernel)}
         on_cpu = all(device.type == "cpu" for device in step.layout.devices)
         if not native or len(native) < len(kernels) or not on_cpu:
             return None
-        return NativeInterpreter(schedule, self.tensors, list(call), native)
+        return NativeInterpreter(step.schedule, self.tensors, list(call), native)
 
     def _graph(self, call: Mapping[Key, Tensor]) -> GraphLoop | None:
         self._python.watch = None

@@ -36,8 +36,6 @@ class Runner:
             branches = [action for action, _ in walk(step.schedule.body) if isinstance(action, If)]
             optional = {run.routine for run in runs_in(branches)}
             runs = {routine: count for routine, count in runs.items() if routine not in optional}
-        if step.input_check and plan.iterations == 1:  # Or else many steps share its cost.
-            runs = runs | {run.routine: 1 for run in runs_in(step.input_check.body)}
         self.kernels = BackendSwitch(runs, plan.tuning, Cache(self._folder), self._agreement)
         self._streams = Streams(step, to_host=not state.borrows)
         slots = step.layout.slots
@@ -153,9 +151,10 @@ class Runner:
     def _check_inputs(
         self, call: Mapping[Key, Tensor], binding: Binding, watch: Watch | None
     ) -> InputError | None:
-        slots, checked = self.step.layout.slots, filter(self._checked.__contains__, call)
+        slots, binding.input_check.watch = self.step.layout.slots, watch
+        checked = self._checked & call.keys()
         whole = {key: call[key].flatten(0, 1).to(slots[key].device) for key in checked}
-        binding.check(whole, watch)
+        binding.input_check.run(whole, 1, ctypes.c_int64())
         return self._failure(self._early_checks)
 
     def _failure(self, checks: Sequence[Key]) -> InputError | None:
