@@ -258,9 +258,15 @@ class Tracer(TorchDispatchMode):
         return self.finish_at({key: self.node(tensor) for key, tensor in outputs.items()}, prune)
 
     def finish_at(self, results: Mapping[Key, fx.Node], prune: bool = True) -> Graph:
+        """Pruning ends the trace."""
+        kept = set(results.values())
+        for node in reversed(self.graph.nodes) if prune else ():
+            if not node.users and node not in kept:
+                self.graph.erase_node(node)
         nodes = tuple(node for node in self.graph.nodes if node.op == "call_function")
-        graph = Graph(nodes, dict(self._input_nodes), results, dict(self.constants))
-        return graph.extract(results) if prune else graph
+        inputs = {k: x for k, x in self._input_nodes.items() if not prune or x.users or x in kept}
+        constants = {key: x for key, x in self.constants.items() if key in inputs}
+        return Graph(nodes, inputs, results, constants)
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.record(op, *args, **kwargs)

@@ -56,6 +56,8 @@ class Chooser:
             if claimed.isdisjoint(inside):
                 claimed |= inside
                 matches[match] = row.name
+        if not matches:
+            return []
         while isinstance(steps := _order(site.graph, matches), Match):
             del matches[steps]
         live = [step for step in steps if isinstance(step, Match)]

@@ -67,7 +67,8 @@ class Splitter:
             constants = [graph.constants[key] for key in own if key in graph.constants]
             own = [key for key in own if key not in graph.constants]
             if (built := self._built.get((part.signature, chooser.device))) is None:
-                piece = graph.extract(outputs, {x: values[x] for x in part.inputs if x in values})
+                given = {x: values[x] for x in part.inputs if x in values}
+                piece = graph.extract(outputs, given) if len(parts) > 1 else graph
                 routine = Routine.of(next(titles), piece, chooser, self._layout)
                 built = _Built(routine, own, constants)
                 self._built[part.signature, chooser.device] = built
