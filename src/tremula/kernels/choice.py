@@ -36,11 +36,13 @@ class Chooser:
     """Whether a row was passed over because its library could not be built."""
     repeats: int = 1
     """How many layers share the graphs, and so the wait for a row's library."""
+    compiled: bool = False
+    """Whether the graphs are known to be for Inductor."""
 
     @property
     def fuses(self) -> bool:
-        """Whether element-wise operators will be joined into passes."""
-        return bool(self._rows(Stage.DIRECT))
+        """Whether element-wise operators may be joined into the direct back end's passes."""
+        return bool(self._rows(Stage.DIRECT)) and not self.compiled
 
     def choose(self, stage: Stage, site: Site) -> list[Match]:
         rows = self._rows(stage)

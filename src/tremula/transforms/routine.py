@@ -71,7 +71,9 @@ class Routine:
 
 def chooser_for(layout: Layout, device: torch.device) -> Chooser:
     tuning = layout.plan.tuning
-    return Chooser(device, Cache(folder_for(tuning)), tuning.kernels)
+    return Chooser(
+        device, Cache(folder_for(tuning)), tuning.kernels, compiled=tuning.backend == "inductor"
+    )
 
 
 class Builder:
