@@ -20,11 +20,12 @@ _LIBRARY_FOLDERS = (
 
 
 def user_source(frame: FrameType | None = None) -> str | None:
-    """``file:line`` of the innermost frame that is neither ours nor PyTorch's."""
+    """``file:line`` of the innermost frame that is not ours, PyTorch's or popxl_addons'."""
     frame = frame or sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARY_FOLDERS) and f"{os.sep}popxl_addons{os.sep}" not in file:
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return None
 

@@ -11,7 +11,10 @@ from tremula.errors import describe_source
 
 
 def check_order(graph: Graph) -> None:
-    """Each write in place must come before or after every other use of the same memory."""
+    """Each write in place must come before or after every other use of the same memory.
+
+    As in the SDK, a call's writes to its caller's tensors are exempt. They run in written order.
+    """
     normal = ExecutionContext.Normal
     order = [op for op in graph.getOpSchedule() if op.settings.executionContext is normal]
     bits = {op: 1 << index for index, op in enumerate(order)}
@@ -25,7 +28,7 @@ def check_order(graph: Graph) -> None:
             earlier[op] |= earlier.get(other, 0)
         if aliased := [op.inputs[index] for index in op.aliased()]:
             owners[op.outputs[0]] = [x for t in aliased for x in owners.get(t, [t])]
-        written = op.written()
+        written = () if op.getCalledGraphs() else op.written()
         for index, tensor in () if op.meaning.restore else op.inputs.items():
             writes = index in written
             for owner in owners.get(tensor, [tensor]):

@@ -16,6 +16,16 @@ from popxl.tensor import Tensor
 if TYPE_CHECKING:
     from popxl.graph import Graph
 
+_SUFFIXES = {
+    "ReplicatedAllGather": "all_gathered",
+    "ReplicatedAllReduce": "all_reduce",
+    "ReplicatedReduceScatter": "reduce_scattered",
+    "Reshape": "reshaped",
+    "Split": "split",
+    "Transpose": "T",
+}
+"""These results are named after their operand, as in the SDK: programs sort tensors by name."""
+
 
 def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
     for name, tensor in tensors.items():
@@ -90,7 +100,9 @@ def add_op(
     settings = context._get_op_settings(kind)
     op = _ir.op.named(kind)(graph._pb_graph, settings, Meaning(function, **meaning))
     op.infer(tensors, [tensors[0].info.dataType()] if kinds is None else kinds)
-    names = names or [f"{kind.lower()}_out"] * len(op.results)
+    suffix = _SUFFIXES.get(kind.removesuffix("Inplace"))
+    name = f"{tensors[0].name}_{suffix}" if suffix else f"{kind.lower()}_out"
+    names = names or [name] * len(op.results)
     context._op_created(op.add(tensors, [*map(graph._create_tensor_id, names)]))
     return op
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
-from collections.abc import Callable, Collection, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -96,7 +98,7 @@ class Op:
         """Find the results' shapes, by running the function on tensors without data."""
         tracer = Tracer()
         try:
-            with tracer.active(gradients=False):
+            with tracer.active(gradients=False), _quietly():
                 found = _as_list(self.meaning.function(*stand_ins(tracer, inputs)))
         except (RuntimeError, ValueError, IndexError, AssertionError, TremulaError) as error:
             raise popart_exception(
@@ -235,6 +237,17 @@ def stand_ins(tracer: Tracer, tensors: Sequence[Tensor]) -> list[torch.Tensor]:
         t.constant if t.kind == "Const" else tracer.input(Key("input", i), spec_of(t.info))
         for i, t in enumerate(tensors)
     ]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs a traceback of its own before it raises for bad shapes."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(previous)
 
 
 def _as_list(results: Any) -> list[torch.Tensor]:
