@@ -40,7 +40,7 @@ def cond(
 ) -> list[Tensor]:
     """``then_body(*then_inps)`` if ``condition`` holds, or else ``else_body(*else_inps)``.
 
-    Both must return the same shapes. A compiled model computes both, and selects one.
+    Both must return the same shapes. A compiled model may compute both, and select one.
     """
     if not isinstance(then_inps, list) or not isinstance(else_inps, list):
         raise ValueError(
