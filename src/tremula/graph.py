@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,10 +13,25 @@ from torch import Tensor, fx
 _set_args = fx.Node.args.fset  # type: ignore[attr-defined]  # Assignment would re-index the node.
 
 
+Kind = Literal[
+    # What a State holds.
+    "state", "optimizer", "accumulator", "dynamic scale",
+    # What a call is given, and what it gives back.
+    "input", "random", "rounding", "progress", "coefficients",
+    "output", "gradient", "gradient norm", "check",
+    # What an executable keeps for itself.
+    "constant", "frozen", "measures", "spill",
+    # Values that pass between routines, or between the native interpreter's instructions.
+    "value", "cut", "cotangent", "stash", "staged", "form", "extra",
+    # What only a graph and its caller know.
+    "loss", "mark", "watch", "assumption", "captured", "operand", "coefficient", "result",
+]  # fmt: skip
+
+
 class Key(NamedTuple):
     """Names a graph's input or output. Names never reach generated code."""
 
-    kind: str
+    kind: Kind
     name: Any = None
 
 
