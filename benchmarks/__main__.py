@@ -11,7 +11,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import agreement, distributed, memory, output, processes, quick, scaling, start
+from benchmarks import (
+    agreement,
+    distributed,
+    frameworks,
+    memory,
+    output,
+    processes,
+    quick,
+    scaling,
+    start,
+)
 from benchmarks.sides import RECIPES
 from benchmarks.speed import Race, Settings
 from benchmarks.workloads import REAL, SMALL, WORKLOADS
@@ -21,6 +31,7 @@ _STUDIES = {
     "distributed": distributed.study,
     "scaling": scaling.study,
     "start": start.study,
+    "frameworks": frameworks.study,
 }
 _GROUPS = {"real": REAL, "small": SMALL}
 
