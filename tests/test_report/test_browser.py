@@ -61,7 +61,9 @@ def test_it_fits_the_window_and_its_controls_work(page):
     assert page.evaluate("document.querySelector(':target').id") == "graphs"
     assert not page.locator("pre").first.is_visible()
     page.click("text=The model, as captured")
-    assert "aten.tanh" in page.locator("pre").first.inner_text()
+    assert "aten.tanh" in page.locator("#graphs pre").first.inner_text()
+    page.get_by_text("The schedule", exact=True).click()
+    assert "for round in range(" in page.locator("#timeline pre").inner_text()
 
 
 def test_the_schedule_is_drawn_in_order(page):
