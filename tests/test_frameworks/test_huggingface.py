@@ -1,5 +1,7 @@
 """Trainer and Accelerate give the results of their own runs, and never fall back to eager."""
 
+from unittest import mock
+
 import accelerate
 import peft
 import pytest
@@ -9,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tremula.frameworks.accelerate
 from tests.test_frameworks.support import CLOSE, llama, sequences
+from tremula._compile.recording import Attempt
 from tremula.frameworks import huggingface
 
 
@@ -73,6 +76,13 @@ def test_trainer_resumes_in_both_directions(tmp_path):
         earlier = str(tmp_path / str(run - 1) / f"checkpoint-{step}")
         resumed = train(tmp_path / str(run), compiled, resume=earlier)
         torch.testing.assert_close(resumed, expected, **CLOSE)
+
+
+def test_logging_and_saving_cause_no_new_capture(tmp_path):
+    with mock.patch.object(Attempt, "run", autospec=True, side_effect=Attempt.run) as captures:
+        train(tmp_path, True)
+    # Two shapes and evaluation. The first save sets config.dtype, which two of them meet again.
+    assert captures.call_count == 5
 
 
 def test_only_a_trainer_is_accepted():

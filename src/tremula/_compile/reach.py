@@ -1,6 +1,7 @@
 """The objects that some names lead to, with a copy of the places in each."""
 
 import contextvars
+import dataclasses
 import datetime
 import functools
 import logging
@@ -203,7 +204,7 @@ class Reach:
         elif issubclass(kind, types.ModuleType):
             if x is math or not is_foreign(x.__name__):
                 self._by_name(self._table(vars(x)))
-        elif not issubclass(kind, logging.Logger):
+        elif not issubclass(kind, logging.Logger | dataclasses.Field):
             self._open_instance(x)
 
     def _open_function(self, function: types.FunctionType) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import sys
 import types
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import Field
 from typing import Any
 
 from torch import nn
@@ -76,7 +77,8 @@ class Watcher(Reach):
                 self._source = user_source(frame)
                 self._before(line, frame)
             if line.looks_up:
-                self._name([x for x in frame.f_locals.values() if type(x) is str])
+                given = (x.name if type(x) is Field else x for x in frame.f_locals.values())
+                self._name([x for x in given if type(x) is str])
                 self._follow()
         return self._on_line
 
