@@ -1,7 +1,7 @@
 """What PyTorch calls mean in a program written for an IPU."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ def _untrained_batch_norm(
     return function(x, *statistics, **options)
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+_HANDLERS: Handlers = {
     **HANDLERS,
     **dict.fromkeys(_LOSSES, _loss),
     **dict.fromkeys((*_PROMOTING, *recurrent.CELLS), _promoting),
@@ -95,7 +95,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(spellings("take_along_dim"), _take_along_dim),
     **dict.fromkeys(spellings("bincount"), _bincount),
     **dict.fromkeys(spellings("ipu"), lambda function, tensor, *args, **kwargs: tensor),
-    F.one_hot: one_hot,
+    **dict.fromkeys(spellings("one_hot"), one_hot),
 }
 
 
