@@ -13,7 +13,7 @@ from tremula._torch.tracing import map_tensors
 from tremula.capture import recurrent
 from tremula.capture.operators import promote
 from tremula.capture.scope import is_known, known_value
-from tremula.capture.static_calls import HANDLERS, StaticCalls, one_hot, spellings
+from tremula.capture.static_calls import HANDLERS, Handlers, StaticCalls, one_hot, spellings
 from tremula.capture.subscripts import Subscripts
 from tremula.errors import CaptureError, user_source
 from tremula.ops import mark_loss
