@@ -39,8 +39,8 @@ ENTRIES: tuple[Entry, ...] = (
         profiling registerPostCompileHook registerPreCompileHook testing""",
     ),
     *_semantic("", "CPU", "Also works in training, where no gradient has to pass through it."),
-    *_semantic("", "cond", "Both branches are computed, and one is selected."),
-    *_semantic("", "for_loop", "Unrolled, up to 10,000 iterations."),
+    *_semantic("", "cond", "Both sides may be computed, but only one has effects."),
+    *_semantic("", "for_loop", "A body with effects is unrolled, up to 10,000 times."),
     *_semantic("", "dynamic_slice dynamic_update", "A slice outside the tensor raises."),
     *_semantic("", "custom_op", "Calls a registered or a shipped PyTorch function."),
     *_semantic("", "registerCustomOp", "Tremula's own."),
@@ -62,7 +62,7 @@ ENTRIES: tuple[Entry, ...] = (
     *_impossible("", "getIpuTensorId", "Tensors have no IPU ids. Use Python's id()."),
     *_impossible("", "importPoptorchMetadataFromFile", "Use poptorch.load()."),
     *_impossible("", "poptorchAtExit", "Remove the call: IPUs are freed when the process ends."),
-    *_impossible("", "registerGeometricCustomArgParsers", "Use registerCustomArgParser()."),
+    *_impossible("", "registerGeometricCustomArgParsers", "Import poptorch_geometric instead."),
     *(
         entry
         for strategy in ("Pipelined", "Sharded", "ParallelPhased", "SerialPhased")
