@@ -117,6 +117,8 @@ def test_compiled_loops_and_branches_run_natively(monkeypatch):
 
     xs = torch.tensor([[0.2, 0.1], [3.0, 1.0]])
     _, compiled = inference(model, xs[0], backend="inductor")
+    for x in [*xs] * 3:  # Each side's code is tried when it first runs.
+        compiled(x)
     monkeypatch.delattr("tremula.runtime.interpreter.Interpreter.run")
     for x in xs:
         torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
@@ -173,3 +175,14 @@ def test_trips_that_differ_or_have_effects_are_unrolled():
             return ops.for_loop(TRIPS, self.count, [x])[0]
 
     torch.testing.assert_close(inference(Counting(), torch.ones(2))[0], Counting()(torch.ones(2)))
+
+
+def test_the_budget_for_fusion_counts_every_trip(monkeypatch):
+    class Wide(Model):
+        def middle(self, start):
+            wide = self.cell(start).repeat(1, 1000)  # 72 kB, so that all trips keep 4 MB.
+            return ops.for_loop(TRIPS, lambda x: (x * 0.9).sin(), [wide])[0][:, :6]
+
+    run = Run(iterations=1, accumulation=8, calls=1)
+    monkeypatch.setenv("TREMULA_FUSION_BUDGET_MB", "10")
+    assert run.check(Wide(), run.options(), tolerance=2e-4).fusion_width == 2

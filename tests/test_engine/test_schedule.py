@@ -79,3 +79,13 @@ def test_a_compiled_pipeline_with_off_chip_tensors_never_returns_to_python(monke
     assert (summary.backend, summary.overlapped) == ("inductor", True)
     assert "evict spill" in summary.schedule
     assert interpreted.count(run.iterations) <= 1  # The first call compares the two back ends.
+
+
+def test_gradients_wait_off_chip_for_an_optimiser_that_is_there():
+    run = Run(OPTIMIZERS["adam"], accumulation=1)
+    options = run.options()
+    options.TensorLocations.setOptimizerLocation(
+        poptorch.TensorLocationSettings().useOnChipStorage(False)
+    )
+    summary = run.check(Staged(1), options, tolerance=1e-4)
+    assert {place.off_chip for place in summary.accumulators.values()} == {True}

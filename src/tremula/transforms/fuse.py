@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from tremula.graph import Key, descendants, new_bytes, value
 from tremula.plan import Plan
 from tremula.program import Program
+from tremula.transforms.nesting import kept_inside
 
 aten = torch.ops.aten
 _MB = 2**20
@@ -101,7 +102,7 @@ def _activation_bytes(program: Program, training: bool) -> int:
     for node in graph.nodes:
         if getattr(node.target, "namespace", None) == "tremula" and node not in varying:
             varying |= descendants([node])
-    sizes = [new_bytes(node) for node in varying]
+    sizes = [new_bytes(node) + kept_inside(node, training) for node in varying]
     sizes += [value(n).numel() * value(n).itemsize for n in varying if n.op == "placeholder"]
     return max(sum(sizes) if training else min(sum(sizes), 4 * max(sizes, default=0)), 1)
 

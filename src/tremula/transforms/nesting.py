@@ -56,6 +56,16 @@ class Cond(Nested):
         self.sides = sides
 
 
+def kept_inside(node: Any, training: bool) -> int:
+    """The bytes that a loop's or a branch's own nodes take. A backward pass needs every trip's."""
+    op = node.target
+    if isinstance(op, Scan):
+        graphs, trips = [op.body], len(value(node.args[0][op.carried])) if training else 1
+    else:
+        graphs, trips = list(op.sides) if isinstance(op, Cond) else [], 1
+    return trips * sum(new_bytes(n) + kept_inside(n, training) for g in graphs for n in g.nodes)
+
+
 def nest(graph: Graph) -> Graph:
     if not graph.uses((_START, _SELECT)):
         return graph
