@@ -186,3 +186,16 @@ def test_the_budget_for_fusion_counts_every_trip(monkeypatch):
     run = Run(iterations=1, accumulation=8, calls=1)
     monkeypatch.setenv("TREMULA_FUSION_BUDGET_MB", "10")
     assert run.check(Wide(), run.options(), tolerance=2e-4).fusion_width == 2
+
+
+def test_a_body_reads_broadcast_tensors_and_those_with_gaps():
+    def model(x, number):
+        wide, gaps = (number + 1).expand(2, 3), (x * 2).repeat(1, 2)[:, ::2]
+        (y,) = ops.for_loop(TRIPS, lambda y: (y * wide).sin() + gaps, [x])
+        inner = lambda: ops.for_loop(TRIPS, lambda y: y.cos() * wide, [y])  # noqa: E731
+        return ops.cond(number > 0, inner, [], lambda: y + gaps, [])[0]
+
+    x, number = torch.rand(2, 3), torch.tensor(0.1)
+    torch.testing.assert_close(
+        inference(model, x, number)[0], model(x, number), atol=1e-4, rtol=1e-3
+    )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tremula._torch.tracing import Tracer, current_tracer
 from tremula.graph import Graph, Key, Spec
+from tremula.kernels.elementwise.storage import is_dense
 from tremula.ops import recurrence
 from tremula.ops.control import SHORT
 from tremula.transforms.calls import Form, Passes, laid_out_as
@@ -55,7 +56,7 @@ def scan(
         results = body(inner, values)
         return [*map(settled, results[:carried]), *results[carried:]]
 
-    given = [settled(x) if i < carried else x for i, x in enumerate(operands)]
+    given = [settled(x) if i < carried else _dense(x) for i, x in enumerate(operands)]
     forms = [Form.of(x, weight=i >= rows.stop) for i, x in enumerate(given)]
     for i in range(carried):
         forms[i] = forms[i]._replace(
@@ -68,6 +69,11 @@ def scan(
     found = _Scanned.apply(passes, carried, sequences, *map(unwrap, given))
     results = [form.wrap(x) for form, x in zip(passes.results, found, strict=True)]
     return [*results[:carried], *map(trips_first, results[carried:])]
+
+
+def _dense(x: Value) -> Value:
+    """Routines pass each other no broadcast tensors, nor any with gaps."""
+    return x if is_dense(unwrap(x)) else like(x, unwrap(x).contiguous())
 
 
 def _row(x: Tensor) -> Spec:
@@ -168,6 +174,7 @@ def lower_cond(lowering: Lowering, op: Cond, operands: Sequence[Value]) -> list[
 
         return run
 
+    values = list(map(_dense, values))
     forms = [Form.of(x) for x in values]
     sides = [lowering.passes(side(graph), forms) for graph in op.sides]
     found = _Branched.apply(sides, flag, *map(unwrap, values))
