@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from popart._internal import ir as _ir
+from popart._internal import ir as pb
 from popxl.context import get_current_context
 from popxl.tensor import Tensor
 
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 class Graph:
     """As a context manager, it receives the operators that are added inside."""
 
-    _pb_graph: _ir.Graph
+    _pb_graph: pb.Graph
     _by_ref_inputs: set[Tensor]
 
     def __init__(self) -> None:
         raise TypeError("Cannot create a Graph directly. Use `ir.create_graph`.")
 
     @classmethod
-    def _from_pb(cls, pb_graph: _ir.Graph) -> Graph:
+    def _from_pb(cls, pb_graph: pb.Graph) -> Graph:
         if pb_graph.front is None:
             own = pb_graph.front = object.__new__(cls)
             own._pb_graph, own._by_ref_inputs = pb_graph, set()
@@ -38,6 +38,8 @@ class Graph:
     @property
     def ir(self) -> Ir:
         return self._pb_graph.ir.front
+
+    _ir = ir
 
     @property
     def main_graph(self) -> Graph:
@@ -77,7 +79,7 @@ class Graph:
     def _create_tensor_id(self, name: str | None = None) -> str:
         return self._pb_graph.new_id("/".join((*get_current_context().name_scopes, name or "t")))
 
-    def register_op_created_hook(self, fn: Callable[[_ir.Op], object]) -> int:
+    def register_op_created_hook(self, fn: Callable[[pb.Op], object]) -> int:
         """Call ``fn`` on each operator that is added to this graph. Returns a handle."""
         return get_current_context().register_op_created_hook(
             lambda op: op.graph is self._pb_graph and fn(op)
@@ -105,5 +107,5 @@ class Graph:
         return f"Graph[id={self.id} name={self.name}]"
 
 
-def fronts(tensors: Iterable[_ir.Tensor]) -> tuple[Tensor, ...]:
+def fronts(tensors: Iterable[pb.Tensor]) -> tuple[Tensor, ...]:
     return tuple(map(Tensor._from_pb_tensor, tensors))

@@ -149,7 +149,7 @@ class Tensor:
     __pow__, __rpow__ = _method("pow"), _operators("pow")[1]
     __neg__, __invert__ = _method("negate"), _method("logical_not")
 
-    def __iadd__(self, other: Any) -> Tensor:
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         """In place, unlike ``-=`` and the others."""
         popxl.ops.add_(self, self._ensure_tensor(other))
         return self

@@ -11,7 +11,9 @@ from tests.test_programs.support import write
 # A comment gives what must be found on its line.
 PROGRAM = """
 import horovod.torch as hvd  # needs tremula run: horovod.torch
-import popxl.ops  # impossible: popxl
+import pva  # impossible: pva
+import popxl.ops as ops, popxl
+import popxl_addons.layers  # needs tremula run: popxl_addons
 import popart, poptorch as pt
 import popdist.poptorch
 from poptorch import nop as nothing  # hint: poptorch.nop
@@ -37,6 +39,10 @@ settings.constantWeights = False
 settings.enableOutlining = False  # hint: popart.SessionOptions.enableOutlining
 settings.enablePipeline = True  # unknown: popart.SessionOptions.enablePipeline
 popart.TrainingSession().getIr()  # impossible: popart.TrainingSession.getIr
+
+ops.matmul(popxl.Ir().main_graph.inputs[0], ops.collectives.replicated_all_gather(x))
+ops.matmull(x, x)  # unknown: popxl.ops.matmull. There is no such name here.
+popxl.transforms.merge_exchange()  # hint: popxl.transforms.merge_exchange
 
 class Trainer:
     def cycles(self):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -217,7 +218,7 @@ def _derivative(op: Op, seeded: list[int], wanted: list[int]) -> engine.Graph:
             )
         except (RuntimeError, popart_exception) as error:
             raise op.refusal(f"{op.opType()} has no gradient here: {error}") from None
-        results = {
+        results: dict[Key, Any] = {
             Key("result", i): x for i, x in zip(wanted, found, strict=False) if x is not None
         }
         named_outputs = {Key("output", index): outputs[index] for index in op.outputs}

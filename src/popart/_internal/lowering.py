@@ -42,8 +42,9 @@ class Lowered:
 
 def lower(ir: Ir, replicas: int) -> Lowered:
     """``replicas`` counts those of all processes."""
-    for graph in ir.getMainGraph().reachable() if ir.options.enableInplaceAmbiguityChecking else ():
-        check_order(graph)
+    if ir.options.enableInplaceAmbiguityChecking:
+        for built in ir.getMainGraph().reachable():
+            check_order(built)
     tracer, inputs, outputs = Tracer(), ir.streams(stores=False), ir.streams(stores=True)
     with tracer.active(gradients=False):
         trace = _Trace(ir, tracer, inputs, outputs)

@@ -75,8 +75,8 @@ def conv_pow2scaled(
 
 
 def _transposed(extra: Sizes, shape: Sizes, groups: int, *window: Any) -> Function:
-    ends = {"output_padding": [*(extra or ())], "output_shape": [*(shape or ())]}
-    return _windowed("ConvTranspose", *window, group=groups, **ends)  # type: ignore[call-arg]
+    ends: dict[str, Any] = {"output_padding": [*(extra or ())], "output_shape": [*(shape or ())]}
+    return _windowed("ConvTranspose", *window, group=groups, **ends)
 
 
 def conv_transpose(
@@ -134,7 +134,7 @@ def _pool(
         raise NotImplementedError(
             "A pool takes no out_pads or in_dilations. Pad its input instead."
         )
-    function = _windowed(kind, *window, kernel_shape=[*kernel], ceil_mode=ceil)  # type: ignore[call-arg]
+    function = _windowed(kind, *window, kernel_shape=[*kernel], ceil_mode=ceil)
     return emit(kind, function, {"t": t})
 
 

@@ -28,7 +28,8 @@ def matmul(
     check_same_type("MatMul", lhs, rhs)
     if getattr(lhs, "dtype", None) in (dtypes.float8_143, dtypes.float8_152):
         raise TypeError("A product of 8-bit floats needs a scale. Use matmul_pow2scaled.")
-    op = add_op("MatMul", torch.matmul, {"lhs": lhs, "rhs": rhs}, output_type and [output_type])
+    types = [output_type] if output_type else None
+    op = add_op("MatMul", torch.matmul, {"lhs": lhs, "rhs": rhs}, types)
     op.setAvailableMemoryProportion(available_memory_proportion)
     return results_of(op)[0]
 
@@ -63,7 +64,7 @@ def group_norm(
         w, b = (y.flatten().to(x.dtype) if y.dim() != 1 else y.to(x.dtype) for y in (w, b))
         if x.dim() == 2 and num_groups == 1:
             return torch.native_layer_norm(x, x.shape[1:], w, b, eps)
-        sizes = *x.shape[:2], math.prod(x.shape[2:]), num_groups
+        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), num_groups
         normal, *statistics = torch.native_group_norm(x.contiguous(), w, b, *sizes, eps)
         if options.groupNormStridedChannelGrouping:
             normal = strided_group_norm(x, num_groups, w, b, eps)

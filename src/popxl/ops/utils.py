@@ -116,7 +116,7 @@ def emit(
     **settings: Any,
 ) -> Tensor:
     """``add_op`` for one output, which it returns."""
-    types, names = dtype and [dtype], [name] if name else None
+    types, names = [dtype] if dtype else None, [name] if name else None
     return results_of(add_op(kind, function, inputs, types, names, **settings))[0]
 
 

@@ -120,10 +120,11 @@ def _updater(
         return [direction if weight is None else direction + weight * decay, *steps]
 
     moments = {"acc_first_order": first, "acc_second_order": second}
-    parts = with_options(function, moments, step=step, weight=weight if decays else None, **options)
+    decayed = weight if decays else None
+    bound, inputs = with_options(function, moments, step=step, weight=decayed, **options)
     like = weight if weight is not None and decays else first
     written = None if step is None else len(moments)
-    return emit("AdamUpdater", *parts, like.dtype, "Updater", also_written=written)  # type: ignore[misc]
+    return emit("AdamUpdater", bound, inputs, like.dtype, "Updater", also_written=written)
 
 
 def adam_updater(

@@ -63,4 +63,4 @@ class _Missing:
 def supply(*_: object) -> None:
     """Again after the real cppimport has put its own finder first."""
     others = [finder for finder in sys.meta_path if finder not in (_Operators, _Missing)]
-    sys.meta_path[:] = [_Operators, *others, _Missing]  # type: ignore[list-item]
+    sys.meta_path[:] = [_Operators, *others, _Missing]

@@ -6,8 +6,6 @@ _WAYS_ROUND = {
     "gcipuinfo": "There is no IPU hardware to ask. `tremula devices` lists the virtual IPUs.",
     "horovod.tensorflow": "Only horovod.torch is supplied.",
     "libpvti": "Use poptorch.profiling.Channel, or torch.profiler.record_function.",
-    "popxl": "Write the model with poptorch or popart.",
-    "popxl_addons": "Write the model with poptorch or popart.",
     "pva": "There are no PopVision profiles to read. Call report() on the compiled model.",
 }
 

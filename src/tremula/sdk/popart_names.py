@@ -89,6 +89,7 @@ _SESSION = (
         "compileAndExport loadExecutable saveExecutable saveVariables",
         "The file is an ONNX model with its weights. Compiled code stays in the cache.",
     ),
+    *_rows(SEMANTIC, "InferenceSession", "fromIr"),
     *_rows(SEMANTIC, "TrainingSession", "broadcastWeights getTensorIds updateOptimizerFromHost"),
     *_rows(IMPOSSIBLE, _SESSIONS, "getIr getSerializedGraph", _NO_IR),
     *_rows(IMPOSSIBLE, _SESSIONS, "getReport getSummaryReport", _NO_REPORT),

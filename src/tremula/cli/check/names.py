@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tremula.sdk import other_packages, popart_names, popdist_names, poptorch_names
+from tremula.sdk import other_packages, popart_names, popdist_names, poptorch_names, popxl_names
 from tremula.sdk.entry import Effect, Entry
 from tremula.sdk.session_options import SESSION_OPTIONS
 
@@ -34,12 +34,16 @@ class Verdict(NamedTuple):
     note: str
 
 
-_OURS = ("poptorch", "popart", "popdist")
+_OURS = ("poptorch", "popart", "popdist", "popxl")
+_SUPPLIED_BY_RUN = {
+    "horovod.torch": "Or use poprun --compat, or import popdist.horovod instead.",
+    "popxl_addons": "Install Graphcore's own package. Tremula supplies its C++ operators.",
+}
 _ENTRIES: dict[str, Entry] = {
     **{f"{SESSION}.{name}": entry for name, entry in SESSION_OPTIONS.items()},
     **{
         entry.name: entry
-        for table in (poptorch_names, popart_names, popdist_names, other_packages)
+        for table in (poptorch_names, popart_names, popdist_names, popxl_names, other_packages)
         for entry in table.ENTRIES
     },
 }
@@ -56,7 +60,7 @@ _CHAINING = re.compile(r"poptorch\.(Options|TensorLocationSettings)\.(\w+\.)?(?!
 
 def is_sdk(module: str) -> bool:
     package = canonical(module).partition(".")[0]
-    return package in (*_OURS, "horovod") or package in _ENTRIES
+    return package in (*_OURS, "horovod", "popxl_addons") or package in _ENTRIES
 
 
 def canonical(name: str) -> str:
@@ -101,8 +105,8 @@ DISTINCTIVE = _distinctive()
 
 def judge(name: str, called: bool = False) -> Verdict | None:
     """None for a name that works as in the SDK."""
-    if name == "horovod.torch":
-        return Verdict(Kind.RUN, "Or use poprun --compat, or import popdist.horovod instead.")
+    if note := _SUPPLIED_BY_RUN.get(name):
+        return Verdict(Kind.RUN, note)
     if entry := _ENTRIES.get(name):
         return _verdict(entry)
     if not name.startswith(tuple(f"{package}." for package in _OURS)) or members(name):
