@@ -8,7 +8,8 @@ from torch import Tensor
 
 Entries = Tensor | tuple[Tensor, ...]
 Mask = Tensor | None
-Layer = DecoratedLayer = Callable[..., Tensor]
+Layer = Callable[..., Tensor]
+DecoratedLayer = Callable[..., Tensor]
 
 
 class Masker(abc.ABC):

@@ -39,4 +39,5 @@ class FixedSizeClusterLoader(torch.utils.data.DataLoader):
         pad = fixed_size_collater(fixed_size_options, over_size_strategy, add_pad_masks, *names)
         one = functools.partial(_collate, ClusterLoader(cluster_data).collate_fn, pad)
         kwargs["collate_fn"] = collating_for(self, one, batch_size)
-        super().__init__(dataset=range(len(cluster_data)), batch_size=batch_size, **kwargs)
+        clusters: Any = range(len(cluster_data))
+        super().__init__(dataset=clusters, batch_size=batch_size, **kwargs)

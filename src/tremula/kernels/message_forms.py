@@ -26,7 +26,7 @@ class _Edges(NamedTuple):
     """Rows on their way between edges and nodes."""
 
     rows: fx.Node
-    index: fx.Node
+    ends: fx.Node
 
 
 def _is_column(index: fx.Node) -> bool:
@@ -59,7 +59,9 @@ def _scattered(node: Any) -> _Edges | None:
 
 def _joined(index: Tensor, nodes: int) -> Tensor:
     """The lanes' graphs as one graph."""
-    ends = index[(slice(None), slice(None), *[0] * (index.dim() - 2))].long()
+    while index.dim() > 2:
+        index = index[..., 0]
+    ends = index.long()
     if len(ends) > 1:
         ends = ends + nodes * torch.arange(len(ends), device=ends.device)[:, None]
     return ends.flatten()
@@ -101,7 +103,7 @@ def _messages(site: Site, node: Any) -> Match | None:
         return Messages.apply(x, weights, *ends, lanes * shape[0]).view(lanes, *shape)
 
     saving = 8 * site.lanes * new_bytes(scattered.rows) * BYTE - 4 * CALL
-    return Match([rows, weights, sources, scattered.index], [node], passed, saving)
+    return Match([rows, weights, sources, scattered.ends], [node], passed, saving)
 
 
 def _fill(node: Any) -> Match | None:
@@ -157,7 +159,7 @@ def _softmaxes(site: Site, node: Any) -> Match | None:
     how, summed, peaks = arguments(above.rows), _scattered(sums), _scattered(above.rows)
     if not summed or not peaks or (how["reduce"], how["include_self"]) != ("amax", False):
         return None
-    indices = [edges.index for edges in (below, above, summed, peaks)]
+    indices = [edges.ends for edges in (below, above, summed, peaks)]
     same = summed.rows is powers and _unaliased(peaks.rows) is _unaliased(scores)
     if (
         not same or len({*map(_column, indices)}) > 1 or not 0 <= epsilon < 1e-9
