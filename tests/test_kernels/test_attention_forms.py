@@ -110,6 +110,39 @@ def test_under_inductor():
     check_training(Layer(FORMS["repeated"][1]), data(), [KERNEL], 2, "inductor")
 
 
+class Heads(nn.Module):
+    """Its weights are the operands themselves."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.heads, self.attend = (
+            nn.Parameter(torch.randn(3, 4, 4, 7, 5).bfloat16().float()),
+            attend,
+        )
+
+    def forward(self, visible, slopes):
+        query, key, value = self.heads
+        with torch.autocast("cpu", torch.bfloat16):  # It leaves float64 alone.
+            found = self.attend(query, key, value.to(slopes.dtype), visible[:, None], None)
+        return found, poptorch.identity_loss((found * slopes).float(), "sum")
+
+
+@pytest.mark.parametrize("form", ["causal", "flat mask", "grouped", "repeated", "cross", "bias"])
+def test_bfloat16_rounds_only_operands_and_results(form, monkeypatch):
+    monkeypatch.setattr("tremula.kernels.attention_forms._has_matrix_unit", lambda: False)
+    forms = FORMS | {"bias": (KERNEL, lambda q, k, v, m, b: sdpa(q, k, v, m.to(v.dtype) * 1.5))}
+    model, rate = Heads(forms[form][1]), 2.0**20
+    visible, slopes = data()[1], torch.randn(4, 4, 7, 5).bfloat16()
+    exact = copy.deepcopy(model).double()
+    expected, loss = exact(visible, slopes.double())
+    loss.backward()
+    trainer = poptorch.trainingModel(model, optimizer=poptorch.optim.SGD(model.parameters(), rate))
+    found = trainer(visible, slopes)[0]
+    assert found.dtype == torch.bfloat16 and KERNEL in trainer.summary().kernels
+    assert_within(found, expected.detach(), 4e-3)
+    assert_within((exact.heads - model.heads).detach() / rate, exact.heads.grad, 4e-3)
+
+
 def with_and_without_kernels(model, inputs, accumulation=2):
     """Eager PyTorch draws other random numbers, so PyTorch's operators in the engine judge."""
     found = []

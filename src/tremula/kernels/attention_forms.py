@@ -120,6 +120,8 @@ class _Form:
     visible: fx.Node | None = None
     inverted: bool = False
     seed: fx.Node | None = None
+    narrow: bool = False
+    """Whether the operands and the result are rounded to bfloat16, around a kernel of float32."""
 
     def add_bias(self, bias: fx.Node) -> None:
         """PyTorch turns a Boolean mask into a bias for each layer. The mask itself is cheaper."""
@@ -137,16 +139,20 @@ class _Form:
 
     def match(self, site: Site, nodes: list[fx.Node], result: fx.Node, gain: float) -> Match | None:
         """``nodes`` are the query, the key and the value, and ``gain`` is for each score."""
-        if not are_float32(*nodes) or not all(value(x).numel() for x in nodes):
+        if not (self.narrow or are_float32(*nodes)) or not all(value(x).numel() for x in nodes):
             return None
         deep = max(_shape(nodes[0])[-1], _shape(nodes[2])[-1]) > cuda.DEEPEST
-        if deep if self.on_gpu else not are_float32(*self.biases):
+        if deep if self.on_gpu else not (self.narrow or are_float32(*self.biases)):
             return None
         lead = (*self.lead, 1, 1)[:2]
         scores = math.prod(lead) * _shape(nodes[0])[-2] * _shape(nodes[2])[-2]
         gain += 0.15 * 3.5 * (_shape(nodes[0])[-1] + _shape(nodes[2])[-1]) * MULTIPLICATION
         operands = [
-            _Operand.of(node, _shape(node)[:-2] if len(_shape(node)) == 4 else self.lead, index < 2)
+            _Operand.of(
+                _unrounded(node) if self.narrow else node,
+                _shape(node)[:-2] if len(_shape(node)) == 4 else self.lead,
+                scales=index < 2 and not self.narrow,
+            )
             for index, node in enumerate(nodes)
         ]
         query, key, values = operands
@@ -166,16 +172,18 @@ class _Form:
         def attend(*tensors: Any) -> Tensor:
             heads = []
             for operand, x in zip(operands, tensors, strict=False):
+                x = x.bfloat16().float() if self.narrow else x
                 x = x.reshape(len(x), lead[0], -1, *x.shape[-2:])
                 heads.append(x.mT if operand.transposed else x)
             visible, seeds, *biases = tensors[3:]
             if visible is not None:
                 visible = as_scores(~visible if self.inverted else visible)
-            biases = [as_scores(bias) for bias in biases]
+            biases = [as_scores(bias.float() if self.narrow else bias) for bias in biases]
             bias = sum(biases[1:], biases[0]) if biases else None
             attention = _on_gpu if self.on_gpu else Attention.apply
             found = attention(*heads, bias, visible, seeds, settings)
             found = found if output is result else found.transpose(2, 3)
+            found = found.bfloat16() if self.narrow else found
             return found.reshape(len(found), *_shape(output))
 
         inputs = [*(x.node for x in operands), self.visible, self.seed, *self.biases]
@@ -186,6 +194,12 @@ def _is_causal(mask: fx.Node) -> bool:
     if mask.target is not aten.tril.default or arguments(mask)["diagonal"]:
         return False
     return _source(mask).target is aten.ones.default and min(_shape(mask)[-2:]) > 1
+
+
+def _unrounded(node: fx.Node) -> fx.Node:
+    """Autocast rounds the keys after they have been repeated for each head of a group."""
+    rounds = node.target is aten._to_copy.default and are_float32(_source(node))
+    return _source(node) if rounds else node
 
 
 def _unwidened(site: Site, operands: list[_Operand], result: fx.Node) -> fx.Node:
@@ -236,6 +250,11 @@ def _merged_heads(site: Site, result: fx.Node, lead: tuple[int, ...]) -> fx.Node
     return None
 
 
+def _has_matrix_unit() -> bool:
+    """With AMX, PyTorch's products of bfloat16 are several times as fast as any of float32."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
 @at(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _kernel(site: Site, node: fx.Node) -> Match | None:
     a, result = arguments(node), site.only_user(node)
@@ -247,6 +266,7 @@ def _kernel(site: Site, node: fx.Node) -> Match | None:
         return None
     scale = max(depth, 1) ** -0.5 if a["scale"] is None else a["scale"]
     form = _Form({"scale": scale, "causal": a["is_causal"]}, (batch, heads))
+    form.narrow = value(nodes[0]).dtype == torch.bfloat16 and not _has_matrix_unit()
     if a["attn_mask"] is not None:
         form.add_bias(a["attn_mask"])
     return form.match(site, nodes, result, 4 * BYTE)

@@ -22,6 +22,14 @@ INLINE Halves to_halves(Bits x) {
 INLINE Bytes to_bytes(Bits x) {
   return Bytes(Longs2(__builtin_ia32_packuswb128(Shorts8(to_halves(x)), Shorts8{}))[0]);
 }
+#elif defined(__AVX512F__) && TREMULA_LANES == 16
+#define TREMULA_AVX512_CONVERSIONS
+using Chars16 = char __attribute__((vector_size(16)));
+using Shorts16 = short __attribute__((vector_size(32)));
+INLINE Bits widen(Halves x) { return Bits(__builtin_ia32_pmovzxwd512_mask(Shorts16(x), Ints{}, -1)); }
+INLINE Bits widen(Bytes x) { return Bits(__builtin_ia32_pmovzxbd512_mask(Chars16(x), Ints{}, -1)); }
+INLINE Halves to_halves(Bits x) { return Halves(__builtin_ia32_pmovdw512_mask(Ints(x), Shorts16{}, -1)); }
+INLINE Bytes to_bytes(Bits x) { return Bytes(__builtin_ia32_pmovdb512_mask(Ints(x), Chars16{}, -1)); }
 #else
 INLINE Bits widen(Halves x) { return __builtin_convertvector(x, Bits); }
 INLINE Bits widen(Bytes x) { return __builtin_convertvector(x, Bits); }
@@ -38,6 +46,9 @@ INLINE Vec round_bfloat16(Vec x) {
 #ifdef TREMULA_AVX2_CONVERSIONS
 INLINE Vec from_half(Halves x) { return __builtin_ia32_vcvtph2ps256(Shorts8(x)); }
 INLINE Halves to_half(Vec x) { return Halves(__builtin_ia32_vcvtps2ph256(x, 0)); }
+#elif defined(TREMULA_AVX512_CONVERSIONS)
+INLINE Vec from_half(Halves x) { return __builtin_ia32_vcvtph2ps512_mask(Shorts16(x), Vec{}, -1, 4); }
+INLINE Halves to_half(Vec x) { return Halves(__builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts16{}, -1)); }
 #else
 INLINE Vec from_half(Halves half) {
   Bits bits = widen(half), size = bits & 0x7FFF;

@@ -85,6 +85,9 @@ INLINE Vec copy_sign(Vec size, Vec sign) { return Vec(Bits(abs(size)) | (Bits(si
 #if defined(__AVX2__) && TREMULA_LANES == 8  // GCC would compare and blend.
 INLINE Vec at_least(Vec x, Vec low) { return __builtin_ia32_maxps256(low, x); }
 INLINE Vec at_most(Vec x, Vec high) { return __builtin_ia32_minps256(high, x); }
+#elif defined(__AVX512F__) && TREMULA_LANES == 16
+INLINE Vec at_least(Vec x, Vec low) { return __builtin_ia32_maxps512_mask(low, x, x, -1, 4); }
+INLINE Vec at_most(Vec x, Vec high) { return __builtin_ia32_minps512_mask(high, x, x, -1, 4); }
 #else
 INLINE Vec at_least(Vec x, Vec low) { return x < low ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return x > high ? high : x; }
