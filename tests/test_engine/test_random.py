@@ -41,6 +41,7 @@ def test_continuous(function, distribution):
         (lambda x: torch.bernoulli(0.2 * x), [0.8, 0.2]),
         (lambda x: F.dropout(x, 0.75), [0.75, 0, 0, 0, 0.25]),
         (lambda x: torch.randint(1, 4, x.shape), [0, 1 / 3, 1 / 3, 1 / 3]),
+        (lambda x: torch.randint(2**62, x.shape) >> 60, [0.25] * 4),
         (lambda x: torch.randperm(SIZE)[: SIZE // 2] * 2 // SIZE, [0.5, 0.5]),
         (lambda x: torch.tensor([1.0, 0, 3]).multinomial(SIZE, True), [0.25, 0, 0.75]),
         (lambda x: (x.T * torch.tensor([1.0, 0, 3])).multinomial(1), [0.25, 0, 0.75]),
@@ -49,6 +50,28 @@ def test_continuous(function, distribution):
 def test_discrete(function, chances):
     draws = sample(function).flatten().long()
     assert (draws.bincount() / len(draws)).tolist() == pytest.approx(chances, abs=0.015)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounding_never_reaches_the_upper_bound(dtype):
+    unit = sample(lambda x: torch.rand_like(x, dtype=dtype))
+    wide = sample(lambda x: torch.empty_like(x, dtype=dtype).uniform_(1, 2))
+    assert 0.99 < unit.max() < 1 and 1.98 < wide.max() < 2 and wide.min() == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.rand_like, torch.randn_like, lambda z: z.normal_(1, 2), lambda z: z.uniform_(-1, 3)],
+)
+def test_complex(function):
+    def parts(x):
+        return torch.view_as_real(function(torch.complex(x, x))).flatten(0, 1).T
+
+    torch.manual_seed(0)
+    found = sample(parts)
+    assert found.corrcoef()[0, 1].abs() < 0.03
+    for ours, eager in zip(found, parts(torch.ones(1, SIZE)), strict=True):
+        assert stats.ks_2samp(ours.numpy(), eager.numpy()).pvalue > 1e-3
 
 
 def test_streams_are_independent():

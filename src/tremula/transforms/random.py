@@ -22,10 +22,10 @@ aten = torch.ops.aten
 
 
 class _Draw:
-    """Fresh random numbers, shaped like one operator's result."""
+    """Fresh random numbers for one operator's ``result``."""
 
-    def __init__(self, streams: "itertools.count[int]", shape: Sequence[int]) -> None:
-        self._streams, self.shape = streams, shape
+    def __init__(self, streams: "itertools.count[int]", result: Tensor) -> None:
+        self._streams, self.shape, self.dtype = streams, result.shape, result.dtype
 
     def uniform(self, shape: Sequence[int] | None = None) -> Tensor:
         tracer = current_tracer()
@@ -37,11 +37,32 @@ class _Draw:
         return -torch.log(self.uniform(shape) * (1 - 2 * GRID) + GRID)
 
     def normal(self) -> Tensor:
+        if self.dtype.is_complex:
+            return torch.polar(self.exponential().sqrt(), 2 * math.pi * self.uniform())
         return (2 * self.exponential()).sqrt() * torch.cos(2 * math.pi * self.uniform())
 
     def integer(self, low: Any, high: Any) -> Tensor:
         bits = ((self.uniform() / GRID).long() << 24) | (self.uniform() / GRID).long()
+        if isinstance(high, int) and high - low > 2**48:
+            bits = (bits << 15) | (self.uniform() * 2**15).long()
         return bits % (high - low) + low
+
+
+def _uniform(draw: _Draw, a: dict[str, Any]) -> Tensor:
+    low, high = a.get("from", 0), a.get("to", 1)
+
+    def part() -> Tensor:
+        return low + (high - low) * draw.uniform() if "to" in a else draw.uniform()
+
+    if draw.dtype.is_complex:
+        return torch.complex(part(), part())
+    x = part().to(draw.dtype)
+    return x.masked_fill(x >= high, low) if x.itemsize < 4 else x  # Rounding may reach ``high``.
+
+
+def _normal(draw: _Draw, a: dict[str, Any]) -> Tensor:
+    in_both_parts = draw.dtype.is_complex and not isinstance(a["mean"], Tensor)  # As in PyTorch.
+    return draw.normal() * a["std"] + (a["mean"] * (1 + 1j) if in_both_parts else a["mean"])
 
 
 def _dropout(draw: _Draw, a: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -79,13 +100,9 @@ def _random(draw: _Draw, a: dict[str, Any]) -> Tensor:
 
 
 _RULES: dict[Any, Callable[[_Draw, dict[str, Any]], Any]] = {
-    aten.rand: lambda draw, a: draw.uniform(),
-    aten.rand_like: lambda draw, a: draw.uniform(),
-    aten.uniform: lambda draw, a: a["from"] + (a["to"] - a["from"]) * draw.uniform(),
-    aten.randn: lambda draw, a: draw.normal(),
-    aten.randn_like: lambda draw, a: draw.normal(),
-    aten.normal: lambda draw, a: draw.normal() * a["std"] + a["mean"],
-    aten.normal_functional: lambda draw, a: draw.normal() * a["std"] + a["mean"],
+    **dict.fromkeys((aten.rand, aten.rand_like, aten.uniform), _uniform),
+    **dict.fromkeys((aten.randn, aten.randn_like), lambda draw, a: draw.normal()),
+    **dict.fromkeys((aten.normal, aten.normal_functional), _normal),
     aten.log_normal: lambda draw, a: (draw.normal() * a["std"] + a["mean"]).exp(),
     aten.exponential: lambda draw, a: draw.exponential() / a["lambd"],
     aten.geometric: lambda draw, a: (draw.exponential() / -math.log1p(-a["p"])).ceil(),
@@ -147,7 +164,7 @@ def own_random_numbers(program: Program) -> Program:
         arguments = bind_arguments(node.target, args, kwargs)
         if check := _parameter_check(family, arguments):
             assumptions[Key("assumption", (node.name, check[1]))] = check[0]
-        result = rule(_Draw(streams, expected.shape), arguments)
+        result = rule(_Draw(streams, expected), arguments)
         return result if isinstance(result, tuple) else result.to(expected.dtype)
 
     def transform(graph: Graph, extra: Callable[[], dict[Key, Tensor]] = dict) -> Graph:
