@@ -62,6 +62,10 @@ class Spec:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
+def at_least_float(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
 Apply = Callable[[fx.Node, tuple[Any, ...], dict[str, Any]], Any]
 """Computes a node, given the values of its arguments."""
 

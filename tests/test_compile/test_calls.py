@@ -146,6 +146,36 @@ def test_precision_is_autocast():
     assert_close(strict(layer, precision=torch.bfloat16)(x), expected)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_under_autocast_is_not_unrolled(kind, executables):
+    torch.manual_seed(0)
+    layer, x = kind(3, 4), torch.randn(100, 2, 3)
+
+    def loss_fn(x):
+        return (layer(x)[0].float() - 0.3).square().mean()
+
+    loss = strict(loss_fn, gradients=True, precision=torch.bfloat16)(x)
+    weights, exact = list(layer.parameters()), loss_fn(x)
+    assert_close(loss, exact, atol=0, rtol=0.02)
+    found, expected = (torch.autograd.grad(y, weights) for y in (loss, exact))
+    assert_close(found, expected, atol=2e-3, rtol=0.02)
+    assert len(executables[-1].program.graph.nodes) < 100
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (3, 2)])
+def test_resize(shape):
+    def function(x):
+        y = x + 1
+        return y.resize_(shape).mul_(2), torch.empty(0).resize_(shape).fill_(3) * x.sum()
+
+    assert_close(strict(function)(batch()[0]), function(batch()[0]))
+
+
+def test_a_view_cannot_grow():
+    with pytest.raises(tremula.CaptureError, match=r"(?s)cannot resize_.*Make a new one.*x \+ 1"):
+        strict(lambda x: (x + 1)[0].resize_(99).zero_())(batch()[0])
+
+
 def test_the_compiled_back_end(executables):
     def script(compile):
         net = Net(lambda net, out, y: F.mse_loss(out * net.gain, y))

@@ -219,6 +219,19 @@ def test_conjugate_views_between_layers():
     run.check(Deep([*(Spectral() for _ in range(7)), Real()]), run.options(), tolerance=1e-4)
 
 
+def test_conjugate_views_across_a_checkpoint():
+    class Cut(Layer):
+        def forward(self, x, context):
+            z = torch.complex(super().forward(x, context), context).conj()
+            negative = z.imag
+            z = poptorch.recomputationCheckpoint(z)
+            return z.imag * z.real + negative.sin() + (z * z).imag
+
+    for fusion in (1, 2):
+        run = Run(iterations=1, accumulation=2)
+        assert run.check(Deep([Cut()]), run.options(fusion=fusion)).recomputed_segments == 1
+
+
 def transformer(layers):
     layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True, norm_first=True)
     stack = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)

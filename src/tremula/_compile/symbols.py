@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tremula.transforms.layout import at_least_float
+from tremula.graph import at_least_float
 
 Formula = Callable[[Sequence[Any]], Any]
 """Computes something from one call's values."""

@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
 from tremula._torch.tracing import CPU, Tracer
-from tremula.graph import Graph, Key, call
+from tremula.errors import CaptureError
+from tremula.graph import Graph, Key, ancestors, call, is_view
 
 PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
 """What ``pack_padded_sequence`` and ``pad_packed_sequence`` call."""
@@ -38,6 +39,8 @@ def functionalize(graph: Graph, device: torch.device = CPU) -> Graph:
 
     def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer.note = node.meta["note"]
+        if node.target is torch.ops.aten.resize_.default:
+            return _resized(node, *args, **kwargs)
         return call(node, args, kwargs)
 
     with tracer.active(gradients=False):
@@ -52,6 +55,22 @@ def functionalize(graph: Graph, device: torch.device = CPU) -> Graph:
         finally:
             torch._disable_functionalization()
         return tracer.finish({k: torch._from_functional_tensor(t) for k, t in results.items()})
+
+
+def _resized(node: fx.Node, x: Tensor, size: list[int], **options: Any) -> Tensor:
+    """Functionalisation cannot make a scalar, nor enlarge a view, as a factory's result is."""
+    if not size:
+        return _resized(node, x, [1]).view(())
+    sources = ancestors(node.all_input_nodes, lambda n: is_view(n) or n.target is node.target)
+    if not x.untyped_storage().nbytes() and all(n.op != "placeholder" for n in sources):
+        return torch.empty(size, dtype=x.dtype, device=x.device, **options)
+    try:
+        return x.resize_(size, **options)
+    except RuntimeError as error:
+        raise CaptureError(
+            f"A compiled model cannot resize_() this tensor to {size} ({error}). Make a new one.",
+            getattr(node.meta["note"], "source", None),
+        ) from None
 
 
 def vectorize(function: Callable[..., Any], *tensors: Tensor) -> Any:

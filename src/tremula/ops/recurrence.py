@@ -8,7 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tremula._torch.eager import any_autocast
 from tremula._torch.functional import RecordedFunction, transforms_are_active
+from tremula._torch.tracing import current_tracer, map_tensors
+from tremula.graph import at_least_float
+from tremula.ops.control import SHORT
 from tremula.ops.primitives import library, primitives
 
 State = tuple[Tensor, ...]
@@ -167,6 +171,12 @@ def recurrence(
     memory = state[1] if cell == "lstm" else None
     operands = (given, state[0], memory, lengths, weight, bias, projection, cell, reverse)
     # Autocast and torch.func work on PyTorch's own operators.
-    if torch.is_autocast_enabled("cpu") or transforms_are_active():
+    if transforms_are_active() or (any_autocast() and (steps <= SHORT or not current_tracer())):
         return unrolled(*operands)
-    return _Recurrence.apply(torch.is_grad_enabled(), *operands)
+    if not any_autocast():
+        return _Recurrence.apply(torch.is_grad_enabled(), *operands)
+    # The loop runs in float32, and its results get the types that autocast gives one step's.
+    step = advance(cell, given[0], *state, weight=weight, bias=bias, projection=projection)
+    wide = map_tensors(lambda x: x.to(at_least_float(x.dtype)), operands)
+    results = _Recurrence.apply(torch.is_grad_enabled(), *wide)
+    return tuple(x.to(like.dtype) for x, like in zip(results, (step[0], *step), strict=True))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tremula import optim
 from tremula.errors import DeviceError, PlanError
-from tremula.graph import Key
+from tremula.graph import Key, at_least_float
 from tremula.plan import Plan
 from tremula.program import LOSS, Program
 from tremula.runtime import mesh
@@ -19,7 +19,7 @@ from tremula.runtime.state import State, plain_tensors
 from tremula.runtime.summary import Summary, summarise
 from tremula.transforms.coefficients import Coefficients, Hyper
 from tremula.transforms.driver import build_step
-from tremula.transforms.layout import DYNAMIC_SCALE, at_least_float
+from tremula.transforms.layout import DYNAMIC_SCALE
 from tremula.transforms.step import Step
 
 _CPU = torch.device("cpu")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tremula.graph import Key, Spec, value
+from tremula.graph import Key, Spec, at_least_float, value
 from tremula.plan import Keep
 from tremula.program import LOSS, RANDOM
 from tremula.transforms.calls import Passes, differentiate, laid_out_as
 from tremula.transforms.coefficients import STEADY
 from tremula.transforms.fuse import catch_up
 from tremula.transforms.lanes import Laned, Value, like, unwrap
-from tremula.transforms.layout import DYNAMIC_SCALE, at_least_float
+from tremula.transforms.layout import DYNAMIC_SCALE
 from tremula.transforms.lower import Lowering
 from tremula.transforms.recompute import Origin
 from tremula.transforms.repeats import FEWEST_COPIES

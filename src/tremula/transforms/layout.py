@@ -8,7 +8,7 @@ import torch
 
 from tremula import optim
 from tremula.errors import PlanError
-from tremula.graph import Key, Spec, descendants, is_view
+from tremula.graph import Key, Spec, at_least_float, descendants, is_view
 from tremula.optim.sgd import accumulates_into_velocity
 from tremula.plan import Gradients, Group, Grouping, Keep, Location, Output, Plan, PyTorch
 from tremula.program import RANDOM, Program
@@ -77,10 +77,6 @@ class Given:
     strides: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)
     changing: frozenset[Key] = frozenset()
     """The weights that may change between calls without notice."""
-
-
-def at_least_float(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 class Layout:

@@ -60,7 +60,7 @@ class Lowering:
                 x: Value = self.tracer.constant(graph.constants[key])
             else:
                 x = self._random() if key == RANDOM else load(key)
-            return like(x, unwrap(x).to(value(graph.inputs[key]).dtype))
+            return like(x, _as_traced(unwrap(x), value(graph.inputs[key])))
 
         inputs = {key: typed(key) for key in graph.inputs}
         matches = self._chooser.choose(Stage.FORWARD, self._site(graph, inputs))
@@ -165,6 +165,14 @@ class Lowering:
         if isinstance(result, Laned):  # A scalar that gains an axis promotes differently.
             return Laned(result.tensor.to(value(node).dtype))
         return result
+
+
+def _as_traced(x: Tensor, traced: Tensor) -> Tensor:
+    """With the type that its readers expect, and the marks of a conjugate or a negative view."""
+    x = x.to(traced.dtype)
+    if traced.is_conj() and not x.is_conj():
+        x = x.conj_physical().conj()
+    return torch.ops.aten._neg_view(-x) if traced.is_neg() and not x.is_neg() else x
 
 
 def _detached(x: Value) -> Value:

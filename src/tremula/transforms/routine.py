@@ -11,14 +11,14 @@ from torch import Tensor
 from tremula._torch.functional import functionalize
 from tremula._torch.tracing import Tracer, collector_paused
 from tremula.cache import Cache, folder_for
-from tremula.graph import Graph, Key, Spec, value
+from tremula.graph import Graph, Key, Spec, at_least_float, value
 from tremula.kernels.choice import Chooser
 from tremula.kernels.frozen import hoist
 from tremula.kernels.rows import Stage
 from tremula.ops import random_bits
 from tremula.transforms import shard
 from tremula.transforms.calls import Call, inlined
-from tremula.transforms.layout import Layout, at_least_float
+from tremula.transforms.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
