@@ -10,6 +10,7 @@ from poptorch._data import AsynchronousDataAccessor, DataLoader
 from poptorch._errors import Error, RecoverableError, UnrecoverableError
 from poptorch._errors import create_error as createPoptorchError
 from poptorch._errors import impossible as _impossible
+from poptorch._executor.arguments import registerGeometricCustomArgParsers
 from poptorch._executor.devices import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch._executor.executor import PoplarExecutor
 from poptorch._executor.wrappers import inferenceModel, load, trainingModel
@@ -26,7 +27,6 @@ accessAttributes = _impossible("accessAttributes")
 getIpuTensorId = _impossible("getIpuTensorId")
 importPoptorchMetadataFromFile = _impossible("importPoptorchMetadataFromFile")
 poptorchAtExit = _impossible("poptorchAtExit")
-registerGeometricCustomArgParsers = _impossible("registerGeometricCustomArgParsers")
 
 __all__ = [
     "AsynchronousDataAccessor",
@@ -47,6 +47,7 @@ __all__ = [
     "poptorch_core",
     "profiling",
     "registerCustomArgParser",
+    "registerGeometricCustomArgParsers",
     "registerPostCompileHook",
     "registerPreCompileHook",
     "setLogLevel",

@@ -2,11 +2,38 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric.utils import degree
+
+from poptorch_geometric.ops import knn
+
+
+class GraphNumbers(NamedTuple):
+    """Stands for the offsets of a batch's graphs, of which there is no telling how many."""
+
+    batch: Tensor
+
+
+def knn_by_offsets(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor | GraphNumbers | None = None,
+    ptr_y: Tensor | GraphNumbers | None = None,
+    k: int = 1,
+    cosine: bool = False,
+    num_workers: int = 1,
+) -> Tensor:
+    """pyg-lib's search, which ``DynamicEdgeConv``, ``GravNetConv`` and ``XConv`` call directly."""
+
+    def batch(points: Tensor, offsets: Tensor | GraphNumbers | None) -> Tensor | None:
+        if isinstance(offsets, Tensor):
+            return (torch.arange(len(points), device=points.device)[:, None] >= offsets[1:]).sum(1)
+        return None if offsets is None else offsets.batch
+
+    return knn(x, y, k, batch(x, ptr_x), batch(y, ptr_y), cosine)
 
 
 def hetero_linear(layer: Any, x: Tensor, type_vec: Tensor) -> Tensor:

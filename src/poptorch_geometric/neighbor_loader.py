@@ -18,8 +18,11 @@ _SAMPLING = {*inspect.signature(NeighborLoader.__init__).parameters} - {"self", 
 
 
 def _collate(sample: Any, pad: Callable[[Any], Any], seeds: list[int]) -> Any:
+    return _padded(sample(seeds), sample.input_data.input_type, pad)
+
+
+def _padded(graph: Any, kind: str | None, pad: Callable[[Any], Any]) -> Any:
     """The seeds come first among their type's nodes. What describes them is not padded."""
-    graph, kind = sample(seeds), sample.input_data.input_type
     about = {
         name: (graph[kind] if kind else graph).pop(name) for name in ("batch_size", "input_id")
     }
@@ -56,7 +59,7 @@ class PyGFixedSizeNeighborLoader(torch.utils.data.DataLoader):
         )
         self.input_type = loader.input_data.input_type
         sizes = fixed_size_options or FixedSizeOptions.from_loader(loader)
-        pad = fixed_size_collater(
+        self.fixed_size_collater = pad = fixed_size_collater(
             sizes, over_size_strategy, add_pad_masks, follow_batch, exclude_keys
         )
         kwargs["collate_fn"] = collating_for(
@@ -64,10 +67,18 @@ class PyGFixedSizeNeighborLoader(torch.utils.data.DataLoader):
         )
         super().__init__(dataset=loader.dataset, batch_size=batch_size, **kwargs)
 
+    def nativeCollate(self, index: list[int]) -> Any:
+        """The neighbourhood of these seeds, as PyG samples it."""
+        return self.neighbour_loader(index)
+
+    def fixedSizeCollate(self, data_list: Any) -> Any:
+        """A result of ``nativeCollate``, padded."""
+        return _padded(data_list, self.input_type, self.fixed_size_collater)
+
 
 class FixedSizeNeighborLoader(PyGFixedSizeNeighborLoader, poptorch.DataLoader):
     """For a compiled model. It takes ``options`` too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        args, kwargs = with_options(args, {"add_pad_masks": True, **kwargs}, 4)
+        _, kwargs = with_options((), {"add_pad_masks": True, **kwargs}, 0)
         super().__init__(*args, **kwargs)

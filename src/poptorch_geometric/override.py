@@ -4,6 +4,7 @@ import contextlib
 import sys
 from unittest import mock
 
+import torch
 from torch_geometric import experimental, nn
 
 import poptorch
@@ -41,5 +42,12 @@ def _begin() -> None:
                 for name, search in searches.items()
                 if callable(vars(module).get(name))
             ]
+    if hasattr(torch.ops.pyg, "knn"):
+        patches.append((torch.ops.pyg, "knn", _layers.knn_by_offsets))
+        patches += [
+            (module, "index2ptr", _layers.GraphNumbers)
+            for module in (nn.conv.edge_conv, nn.conv.gravnet_conv, nn.conv.x_conv)
+            if hasattr(module, "index2ptr")
+        ]
     for owner, name, replacement in patches:
         stack.enter_context(mock.patch.object(owner, name, replacement))

@@ -1,6 +1,8 @@
 """Bind a call's arguments to ``forward``, and check them against those it was compiled for."""
 
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 
 from poptorch._errors import create_error, require
-from tremula.capture.containers import children, custom_parser, flatten, rebuild
+from tremula.capture.containers import PARSERS, children, custom_parser, flatten, rebuild
 
 _Parameter = inspect.Parameter
 _Shortcut = tuple[list[tuple[torch.dtype, torch.Size]], list[int] | None]
@@ -32,6 +34,23 @@ class Args:
         return Args(args, self.arg_names, kwargs)
 
 
+def registerGeometricCustomArgParsers() -> None:
+    """Let PyTorch Geometric's graphs be arguments, if it is installed."""
+    if importlib.util.find_spec("torch_geometric"):
+        importlib.import_module("poptorch_geometric.types").registerCustomArgParsers()
+
+
+def _notice_graphs(argument: Any) -> None:
+    """The SDK imports PyG with ``poptorch``. That takes seconds, so we wait for the first graph."""
+    graphs = sys.modules.get("torch_geometric.data.data")
+    if graphs is None or graphs.BaseData in PARSERS or custom_parser(argument):
+        return
+    if isinstance(argument, graphs.BaseData):
+        registerGeometricCustomArgParsers()
+    for item in (children(argument) or {}).values():
+        _notice_graphs(item)
+
+
 class ArgsParser:
     """Gives an argument the same place whether it comes by position, by name or by default."""
 
@@ -52,6 +71,7 @@ class ArgsParser:
         self._parameters = [(p.name, p.kind, p.default) for p in signature.parameters.values()]
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Args:
+        _notice_graphs((args, kwargs))
         bound, used, unused = Args(), 0, dict(kwargs)
         for name, kind, default in self._parameters:
             if kind is _Parameter.VAR_POSITIONAL:

@@ -1,6 +1,7 @@
 """What capture needs to know about the insides of ``torch.nn`` and ``torch.distributions``."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, SimpleNamespace
@@ -50,6 +51,17 @@ def total_length_is_given() -> bool:
 def operator_name(function: Any) -> str | None:
     """Such as ``"aten::add"``, for anything in ``torch.ops``."""
     return getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", None)
+
+
+@functools.cache
+def divert_while_tracing(name: str, function: Callable[..., Any]) -> torch.library.Library:
+    """Under a dispatch mode, and only there, the operator ``name`` is ``function``.
+
+    The operator need not exist yet. The cache keeps the registration alive.
+    """
+    library = torch.library.Library(name.partition("::")[0], "IMPL")
+    library.impl(name, function, "PythonTLSSnapshot")
+    return library
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from tremula._torch.modules import (
     operator_name,
 )
 from tremula._torch.tracing import is_fake
-from tremula.capture import assumptions, recurrent, scatters
+from tremula.capture import assumptions, extensions, recurrent
 from tremula.capture.ctc import ctc_loss
 from tremula.capture.grouped_products import grouped_mm
 from tremula.capture.recorder import Padded
@@ -126,6 +126,7 @@ class StaticCalls(TorchFunctionMode):
         self._subscripts = subscripts
         self._handlers = {**handlers, **subscripts.handlers()}
         self._padded = current_recorder().padded
+        extensions.divert_scripted()
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -133,7 +134,7 @@ class StaticCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._padded and function not in _MAY_SEE_PADDING:
             self._keep_padding_unseen(function, (args, kwargs))
-        handler = self._handlers.get(function) or scatters.HANDLERS.get(operator_name(function))
+        handler = self._handlers.get(function) or extensions.HANDLERS.get(operator_name(function))
         result = handler(function, *args, **kwargs) if handler else function(*args, **kwargs)
         self._subscripts.write_back()
         return result

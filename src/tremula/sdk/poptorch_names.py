@@ -31,7 +31,8 @@ ENTRIES: tuple[Entry, ...] = (
         Phase PoplarExecutor ReductionType SerialPhasedExecution ShardedExecution SharingStrategy
         Stage TensorLocationSettings createPoptorchError identity_loss inferenceModel
         isRunningOnIpu module_repr optim poptorch_core recomputationCheckpoint
-        registerCustomArgParser removeBlocks setLogLevel trainingModel""",
+        registerCustomArgParser registerGeometricCustomArgParsers removeBlocks setLogLevel
+        trainingModel""",
     ),
     *_semantic(
         "",
@@ -62,7 +63,6 @@ ENTRIES: tuple[Entry, ...] = (
     *_impossible("", "getIpuTensorId", "Tensors have no IPU ids. Use Python's id()."),
     *_impossible("", "importPoptorchMetadataFromFile", "Use poptorch.load()."),
     *_impossible("", "poptorchAtExit", "Remove the call: IPUs are freed when the process ends."),
-    *_impossible("", "registerGeometricCustomArgParsers", "Import poptorch_geometric instead."),
     *(
         entry
         for strategy in ("Pipelined", "Sharded", "ParallelPhased", "SerialPhased")

@@ -1,4 +1,4 @@
-"""The operators of the ``torch_scatter`` package, whose own kernels read values."""
+"""The operators of PyTorch Geometric's compiled extensions, whose own kernels read values."""
 
 import functools
 from collections.abc import Callable
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tremula._torch.modules import divert_while_tracing
 from tremula.capture.scope import known_value
 from tremula.errors import CaptureError, user_source
+from tremula.ops.splines import spline_basis, spline_weighting
 
 
 def _operands(
@@ -55,9 +57,31 @@ def _product(
     return (src.new_ones(shape) if out is None else out).scatter_reduce_(dim, index, src, "prod")
 
 
+def _voxels(
+    _: Any, points: Tensor, size: Tensor, start: Tensor | None = None, end: Tensor | None = None
+) -> Tensor:
+    """The number of each point's cell in a grid. The first axis varies fastest."""
+    points = points.reshape(len(points), -1)
+    start = points.amin(0) if start is None else start
+    end = points.amax(0) if end is None else end
+    counts = ((end - start) / size).long() + 1
+    strides = torch.cat([counts.new_ones(1), counts[:-1]]).cumprod(0)
+    return (((points - start) / size).long() * strides).sum(1)
+
+
 HANDLERS: dict[str | None, Callable[..., Any]] = {
     "torch_scatter::scatter_max": functools.partial(_extreme, "amax"),
     "torch_scatter::scatter_min": functools.partial(_extreme, "amin"),
     "torch_scatter::scatter_mul": _product,
+    "torch_cluster::grid": _voxels,
+    "pyg::grid_cluster": _voxels,
+    "pyg::spline_basis": lambda _, *args: spline_basis(*args),
+    "pyg::spline_weighting": lambda _, *args: spline_weighting(*args),
 }
 """By name, because the operators exist only once the package has been imported."""
+
+
+def divert_scripted() -> None:
+    """These are called from TorchScript, which passes function modes by."""
+    divert_while_tracing("torch_spline_conv::spline_basis", spline_basis)
+    divert_while_tracing("torch_spline_conv::spline_weighting", spline_weighting)
