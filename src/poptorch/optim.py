@@ -61,7 +61,7 @@ class Optimizer(torch.optim.Optimizer):
     _ipu_state: dict[str, torch.Tensor] | None = None
     _ipu_param: dict[str, torch.Tensor] | None = None
     _ipu_param_as_read: dict[str, float] | None = None
-    """Tells an edit of ``ipu_param`` from a ``param_groups`` that had moved on since."""
+    """The groups' values. They tell an edit from a ``param_groups`` that had moved on since."""
 
     def _initialise(self, arguments: dict[str, Any], **group_defaults: Any) -> None:
         """Sort a constructor's arguments into attributes, and settings for PyTorch's class."""
@@ -85,7 +85,8 @@ class Optimizer(torch.optim.Optimizer):
     def _read_device_state(self) -> None:
         if self.host_state_is_dirty:
             self._ipu_state, self._ipu_param = self._device_state.read()
-            self._ipu_param_as_read = {name: float(x) for name, x in self._ipu_param.items()}
+            shared = self._device_state.parameters(exceptions={})
+            self._ipu_param_as_read = {name: float(x) for name, x in shared.items()}
             self.host_state_is_dirty = False
         else:
             logger.debug("Using cached optimiser state dict")

@@ -256,16 +256,54 @@ def test_edits_to_ipu_param_are_loaded(kind, settings, prefix, number, change):
     assert_same_weights(model, reference)
 
 
-def test_an_edit_for_part_of_a_group_is_refused():
-    model, _ = twins()
-    optimizer = optim.Adam(model.parameters(), lr=0.1)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_edit_for_part_of_a_group_lasts_until_the_optimiser_changes(replicas):
+    model, reference = twins()
+    optimizer = optim.Adam(model.parameters(), lr=0.01)
+    rest = [p for name, p in reference.named_parameters() if not name.startswith("first")]
+    eager = torch.optim.Adam([{"params": reference.first.parameters()}, {"params": rest}], lr=0.01)
+    options = poptorch.Options().replicationFactor(replicas)
+    trainer = poptorch.trainingModel(model, options, optimizer)
+
+    def step(first, others):
+        trainer(*batch())
+        eager.param_groups[0]["lr"], eager.param_groups[1]["lr"] = first, others
+        eager_steps(reference, eager)
+        assert_same_weights(model, reference)
+
+    step(0.01, 0.01)
+    optimizer.load_state_dict(edited(optimizer, "learningRate___specific___first", 0.125))
+    step(0.125, 0.01)
+    saved = optimizer.state_dict()
+    assert saved["ipu_param"]["learningRate___specific___first.bias"] == 0.125
+    trainer.destroy()
+    step(0.125, 0.01)
+    optimizer.param_groups[0]["lr"] = 0.02
+    trainer.setOptimizer(optimizer)
+    step(0.02, 0.02)
+    optimizer.load_state_dict(saved | {"ipu_state": {}})
+    step(0.125, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "error", "match"),
+    [
+        ("adamBeta1", 0.5, poptorch.Error, "Values are constant"),
+        ("learningRate", float("nan"), ValueError, "lr must be finite"),
+    ],
+)
+def test_a_bad_edit_for_part_of_a_group_changes_nothing(name, number, error, match):
+    model, reference = twins()
+    optimizer, eager = optim.Adam(model.parameters()), torch.optim.Adam(reference.parameters())
+    optimizer.variable_attrs.markAsVariable("lr")
     trainer = poptorch.trainingModel(model, optimizer=optimizer)
     trainer(*batch())
-    optimizer.load_state_dict(edited(optimizer, "learningRate___specific___first", 0.5))
-    with pytest.raises(poptorch.Error, match="learningRate different values"):
+    optimizer.load_state_dict(edited(optimizer, f"{name}___specific___first", number))
+    with pytest.raises(error, match=match):
         trainer(*batch())
     trainer(*batch())
-    assert optimizer.param_groups[0]["lr"] == 0.1
+    eager_steps(reference, eager, steps=2)
+    assert_same_weights(model, reference)
 
 
 def test_automatic_loss_scaling_resumes_from_its_factor():

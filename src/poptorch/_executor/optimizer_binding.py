@@ -10,7 +10,7 @@ import torch
 from poptorch import optim
 from poptorch._errors import create_error
 from poptorch._executor import optimizer_settings
-from poptorch._executor.optimizer_settings import Settings, Value
+from poptorch._executor.optimizer_settings import RECOMPILE, Settings, Value, check_constant
 from poptorch._executor.optimizer_state import DeviceState, hyper
 from poptorch._executor.torch_state import TorchState
 from poptorch._logging import logger
@@ -18,8 +18,6 @@ from poptorch.enums import MeanReductionStrategy
 from poptorch.options import Options
 from tremula import plan
 from tremula.runtime.executable import Executable
-
-_RECOMPILE = "Call destroy() first, so that the model compiles again."
 
 
 class OptimizerBinding:
@@ -148,8 +146,10 @@ class OptimizerBinding:
             optimizer._read_device_state()  # It was last used with another executable.
         try:
             self.take_loaded_values()
-            if edits := optimizer._edits():
-                self._edit_groups(state.edited_groups(edits))
+            if (edits := optimizer._edits()) or state.exceptions:
+                changes, exceptions = state.edited(edits)
+                self._edit_groups(changes)
+                state.apply(self._settings, exceptions)
             if optimizer._ipu_state is not None:
                 state.write(optimizer._ipu_state)
         finally:  # A state that does not fit is dropped, and the model carries on with its own.
@@ -227,19 +227,19 @@ class OptimizerBinding:
             if before != after:
                 raise create_error(
                     f"The optimiser's {what} cannot change from {before} to {after} once the "
-                    f"model is compiled. {_RECOMPILE}"
+                    f"model is compiled. {RECOMPILE}"
                 )
         if optimizer is not self.optimizer:
             for index, group in enumerate(optimizer.param_groups):
                 if any(self._group_of.get(id(p), index) != index for p in group["params"]):
                     raise create_error(
                         f"Parameters cannot move to another group once the model is compiled. "
-                        f"{_RECOMPILE}"
+                        f"{RECOMPILE}"
                     )
-        _check_constant("loss_scaling", old.loss_scaling, new.loss_scaling)
+        check_constant("loss_scaling", old.loss_scaling, new.loss_scaling.number)
         for was, now in zip(self._state.groups(old), self._state.groups(new), strict=True):
             for name, value in was.items():
-                _check_constant(name, value, now[name])
+                check_constant(name, value, now[name].number)
 
     def _warn_of_unused(self, optimizer: Any) -> None:
         """Point out what the user may expect to matter: new attributes, code and CPU state."""
@@ -277,18 +277,3 @@ def _log(settings: Settings) -> None:
         for index, group in enumerate(settings.groups):
             described = optimizer_settings.describe(settings, group)
             logger.debug("Updating group %d optimizer with %s", index, described)
-
-
-def _check_constant(name: str, old: Value, new: Value) -> None:
-    if old.constant and old.number != new.number:
-        attribute = "betas" if name.startswith("beta") else name
-        fix = (
-            f"To let it vary, pass {attribute} to a poptorch.optim optimiser's constructor, or "
-            f"call optimizer.variable_attrs.markAsVariable({attribute!r}), before compiling."
-        )
-        if name == "nesterov":
-            fix = _RECOMPILE
-        raise create_error(
-            f"Values are constant but do not match: the optimiser's {name} was compiled as "
-            f"{old.number:g}, and cannot change to {new.number:g}. {fix}"
-        )

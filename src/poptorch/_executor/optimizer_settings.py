@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from poptorch import optim
-from poptorch._errors import require
+from poptorch._errors import create_error, require
 from tremula import plan
 
 _TORCH_TWINS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 SUPPORTED = (*_TORCH_TWINS, optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.LAMB)
+
+RECOMPILE = "Call destroy() first, so that the model compiles again."
 
 _SGD = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
 _ADAM = ("lr", "betas", "eps", "weight_decay")
@@ -54,7 +56,7 @@ def read(optimizer: Any, automatic_loss_scaling: bool) -> Settings:
     name, rule = _rule(optimizer)
 
     def value(attribute: str, number: Any) -> Value:
-        number = _number(attribute, number)
+        number = finite(attribute, number)
         constant = _is_constant(optimizer, name, attribute, number)
         return Value(
             number, constant and not (automatic_loss_scaling and attribute == "loss_scaling")
@@ -149,7 +151,7 @@ def _check_supported(group: Mapping[str, Any]) -> None:
         raise ValueError("differentiable=True is not supported: updates are not seen by autograd.")
 
 
-def _number(attribute: str, given: Any) -> float:
+def finite(attribute: str, given: Any) -> float:
     if not isinstance(given, (float, numbers.Real, torch.Tensor)):
         raise AssertionError(f"Expected a number for {attribute} but got {given} instead")
     number = float(given)
@@ -158,6 +160,21 @@ def _number(attribute: str, given: Any) -> float:
     if attribute.endswith("_scaling") and number <= 0:
         raise ValueError(f"{attribute} must be positive, not {number}.")
     return number
+
+
+def check_constant(name: str, old: Value, new: float) -> None:
+    if old.constant and old.number != new:
+        attribute = "betas" if name.startswith("beta") else name
+        fix = (
+            f"To let it vary, pass {attribute} to a poptorch.optim optimiser's constructor, or "
+            f"call optimizer.variable_attrs.markAsVariable({attribute!r}), before compiling."
+        )
+        if name == "nesterov":
+            fix = RECOMPILE
+        raise create_error(
+            f"Values are constant but do not match: the optimiser's {name} was compiled as "
+            f"{old.number:g}, and cannot change to {new:g}. {fix}"
+        )
 
 
 def _is_constant(optimizer: Any, rule: str, attribute: str, number: float) -> bool:

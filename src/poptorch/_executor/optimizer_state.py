@@ -1,17 +1,19 @@
 """An executable's optimiser state, under the names that PopART gives its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
 from poptorch._errors import create_error
-from poptorch._executor.optimizer_settings import Settings, Value
+from poptorch._executor.optimizer_settings import Settings, Value, check_constant, finite
 from poptorch._logging import logger
 from tremula import plan
 from tremula.runtime.executable import Executable
 from tremula.sdk.state_names import ACCUMULATOR, STEP, state_prefixes
 
 Tensors = dict[str, torch.Tensor]
+Numbers = dict[str, float]
 
 _PARAMETERS = {
     "lr": "learningRate",
@@ -48,15 +50,32 @@ class DeviceState:
         self.rule = optimizer.rule
         self._leading = leading
         self._settings = settings
+        self.exceptions: Mapping[str, Numbers] = {}
+        """By weight, the hyper-parameters in which it differs from its group."""
+        self._alone: set[str] = set()
+        """The weights that have had exceptions. Each has a group of its own in the engine."""
 
     def groups(self, settings: Settings) -> list[dict[str, Value]]:
         """The values for each of the Plan's groups. Weights outside every group come last."""
         return [*settings.groups, settings.defaults][: len(self._optimizer.groups)]
 
-    def apply(self, settings: Settings) -> None:
-        values = [hyper(group) for group in self.groups(settings)]
-        self._executable.set_hyper(values, settings.loss_scaling.number)
-        self._settings = settings
+    def apply(self, settings: Settings, exceptions: Mapping[str, Numbers] = {}) -> None:
+        alone, groups, values = self._alone | exceptions.keys(), [], []
+        for group, shared in self._shared(settings):
+            rest = tuple(weight for weight in group.weights if weight not in alone)
+            groups.append(replace(group, weights=rest))
+            values.append(shared)
+            for weight in filter(alone.__contains__, group.weights):
+                groups.append(replace(group, weights=(weight,)))
+                values.append(shared | exceptions.get(weight, {}))
+        if alone == self._alone:
+            self._executable.set_hyper(values, settings.loss_scaling.number)
+        else:
+            self._executable.regroup(groups, values, settings.loss_scaling.number)
+        self._settings, self.exceptions, self._alone = settings, exceptions, alone
+
+    def _shared(self, settings: Settings) -> Iterator[tuple[plan.Group, Numbers]]:
+        return zip(self._optimizer.groups, map(hyper, self.groups(settings)), strict=True)
 
     def _name(self, weight: str, slot: str) -> str:
         return state_prefixes(self.rule)[slot] + weight
@@ -87,7 +106,7 @@ class DeviceState:
         if self._optimizer.automatic_loss_scaling:
             factor, age = self._executable.dynamic_scale
             state |= {_SCALE_FACTOR: torch.tensor(factor), _SCALE_AGE: torch.tensor(float(age))}
-        return state, {name: torch.tensor(number) for name, number in self._parameters().items()}
+        return state, self.parameters(self.exceptions)
 
     def write(self, state: Tensors) -> None:
         """Write the tensors that ``state`` has, or nothing if one does not fit."""
@@ -117,27 +136,37 @@ class DeviceState:
                 unknown[0],
             )
 
-    def edited_groups(self, edits: Mapping[str, float]) -> list[dict[str, float]]:
-        """The hyper-parameters that must change, by group, for ``ipu_param`` to have ``edits``."""
-        scale, changes = self._settings.loss_scaling.number, []
-        unused = edits.keys() - {_LOSS_SCALE}
-        for group, values in zip(self._optimizer.groups, self.groups(self._settings), strict=True):
-            h = hyper(values)
-            for name, number in self._scalars(group, h, scale).items():
-                keys = {f"{name}___specific___{weight}" for weight in group.weights}
-                numbers = {edits.get(key, number) for key in keys}
-                if len(numbers) > 1:
-                    raise create_error(
-                        f"The loaded ipu_param gives {name} different values for the weights of "
-                        "one parameter group. Edit all of them, or use more groups."
-                    )
-                if keys & unused:
-                    unused -= keys
-                    h |= self._solved(group, h, scale, name, numbers.pop())
-            changes.append({name: x for name, x in h.items() if x != values[name].number})
-        if unused:
-            raise create_error(f"The loaded ipu_param has {min(unused)}, which this model lacks.")
-        return changes
+    def edited(self, edits: Mapping[str, float]) -> tuple[list[Numbers], dict[str, Numbers]]:
+        """What gives ``ipu_param`` these ``edits``: changes to each group, and exceptions."""
+        if unknown := edits.keys() - self.parameters({}).keys():
+            raise create_error(f"The loaded ipu_param has {min(unknown)}, which this model lacks.")
+        changes, exceptions = [], {}
+        constants = self.groups(self._settings)
+        for (group, shared), values in zip(self._shared(self._settings), constants, strict=True):
+            wanted = {
+                weight: self._wanted(group, shared, weight, edits) for weight in group.weights
+            }
+            change: Numbers = {}
+            for name, number in shared.items():
+                numbers = {h[name] for h in wanted.values()}
+                for new in numbers - {number}:
+                    check_constant(name, values[name], finite(name, new))
+                    if len(numbers) == 1:
+                        change[name] = new
+            changes.append(change)
+            for weight, h in wanted.items():
+                if own := dict(h.items() - (shared | change).items()):
+                    exceptions[weight] = own
+        return changes, exceptions
+
+    def _wanted(
+        self, group: plan.Group, h: Numbers, weight: str, edits: Mapping[str, float]
+    ) -> Numbers:
+        scale = self._settings.loss_scaling.number
+        for name in self._scalars(group, h, scale):
+            if (number := edits.get(f"{name}___specific___{weight}")) is not None:
+                h = h | self._solved(group, h, scale, name, number)
+        return h
 
     def _solved(
         self, group: plan.Group, h: dict[str, float], scale: float, name: str, number: float
@@ -155,13 +184,15 @@ class DeviceState:
         eps = "adamEps" if isinstance(self.rule, plan.Adam) else "adaptiveEps"
         return _PARAMETERS.get(name, eps)
 
-    def _parameters(self) -> dict[str, float]:
+    def parameters(self, exceptions: Mapping[str, Numbers]) -> Tensors:
+        """``ipu_param``, as it would be with these exceptions."""
         scale = self._settings.loss_scaling.number
         found = {_LOSS_SCALE: scale}
-        for group, values in zip(self._optimizer.groups, self.groups(self._settings), strict=True):
-            for name, number in self._scalars(group, hyper(values), scale).items():
-                found |= {f"{name}___specific___{weight}": number for weight in group.weights}
-        return found
+        for group, shared in self._shared(self._settings):
+            for weight in group.weights:
+                scalars = self._scalars(group, shared | exceptions.get(weight, {}), scale)
+                found |= {f"{name}___specific___{weight}": x for name, x in scalars.items()}
+        return {name: torch.tensor(number) for name, number in found.items()}
 
     def _scalars(self, group: plan.Group, h: dict[str, float], scale: float) -> dict[str, float]:
         """A group's hyper-parameters. For SGD, PopART keeps only these products of them."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from tremula import optim
 from tremula.errors import DeviceError, PlanError
 from tremula.graph import Key, at_least_float
-from tremula.plan import Plan
+from tremula.plan import Group, Plan
 from tremula.program import LOSS, Program
 from tremula.runtime import mesh
 from tremula.runtime.observer import Observer
@@ -93,6 +94,14 @@ class Executable:
         self._coefficients = Coefficients(self.plan, hyper, loss_scale)
         for runner in self._built:
             runner.set_coefficients(self._coefficients)
+
+    def regroup(self, groups: Sequence[Group], hyper: Hyper, loss_scale: float = 1.0) -> None:
+        """Share the same weights out among other groups. The step is built again."""
+        assert self.plan.optimizer is not None
+        plan = replace(self.plan, optimizer=replace(self.plan.optimizer, groups=tuple(groups)))
+        self._coefficients = Coefficients(plan, hyper, loss_scale)
+        self.plan, self._built = plan, []
+        self._mesh = mesh.Mesh(self.program, plan, self._mesh.rows)
 
     def read_state(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         names = self.program.state if names is None else names
