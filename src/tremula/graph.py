@@ -56,6 +56,18 @@ class Spec:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    def stride(self) -> tuple[int, ...]:
+        return self.empty("meta").stride()
+
+    def dense(self) -> "Spec":
+        """With its axes in the same order in memory, but no gaps and no overlaps."""
+        return Spec.of(torch.empty_like(self.empty("meta")))
+
+    def stacked(self, count: int) -> "Spec":
+        """So many dense rows of this form."""
+        rows = Spec((count, *self.shape), self.dtype, (self.numel, *self.dense().stride()))
+        return Spec.of(rows.empty("meta"))
+
     def empty(self, device: torch.device | str = "cpu") -> Tensor:
         if self.strides is None:
             return torch.empty(self.shape, dtype=self.dtype, device=device)

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from tests.test_cuda.fakes import differentiate
 from tremula import toolchain
@@ -57,4 +58,6 @@ def fake_gpu(monkeypatch):
         pytest.skip("fake CUDA tensors need a CUDA build of PyTorch")
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.autograd, "grad", differentiate)
+        with FakeTensorMode():  # Its first use gives PyTorch a pretended GPU.
+            pass
     return torch.device("cuda", 0)

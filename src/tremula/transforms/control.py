@@ -1,16 +1,19 @@
-"""Loops and branches in a traced step, and the part of the schedule that runs them.
+"""Loops and branches: nodes that hold their bodies, and the part of the schedule that runs them.
 
-No back end sees one: ``split`` cuts a graph at each, and makes routines of its body.
+``nesting`` makes them in a Program, and ``loops`` lowers each to a forward and a backward one. No
+back end sees any: ``split`` cuts a graph at each, and makes routines of its body.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from tremula._torch.nested import Nested
 from tremula.graph import Graph, Key, Spec, value
-from tremula.transforms.items import Inner
-from tremula.transforms.schedule import Action, Copy, If, Index, Make, Ref, Repeat, Send
+from tremula.transforms.schedule import Action, Actions, Copy, If, Index, Make, Ref, Repeat, Send
+
+Inner = Callable[[str, Graph, Mapping[Key, Ref]], Actions]
+"""The actions that compute a named graph, given what its inputs and outputs stand for."""
 
 
 def _specs(graph: Graph) -> list[Spec]:
@@ -27,12 +30,12 @@ class Loop(Nested):
     __name__ = "loop"
 
     def __init__(
-        self, body: Graph, carried: int, sequences: int, trips: int, reverse: bool
+        self, body: Graph, carried: int, sequences: int, trips: int, reverse: bool = False
     ) -> None:
         specs = _specs(body)
-        super().__init__([*specs[:carried], *(_stacked(x, trips) for x in specs[carried:])])
-        self.body, self._carried, self._sequences = body, carried, sequences
-        self._trips, self._reverse = trips, reverse
+        super().__init__([*specs[:carried], *(x.stacked(trips) for x in specs[carried:])])
+        self.body, self.carried, self.sequences = body, carried, sequences
+        self.trips, self._reverse = trips, reverse
 
     def actions(
         self,
@@ -42,12 +45,12 @@ class Loop(Nested):
         device: torch.device,
         inner: Inner,
     ) -> Iterator[Action]:
-        count, last = self._carried, self._trips - 1
+        count, last = self.carried, self.trips - 1
         row = (Index(last, ((name, -1),)) if self._reverse else Index(0, ((name, 1),)),)
         refs = {
             Key("operand", i): ref for i, ref in enumerate([*results[:count], *operands[count:]])
         }
-        for i in range(count, count + self._sequences):
+        for i in range(count, count + self.sequences):
             refs[Key("operand", i)] = operands[i]._replace(rows=row)
         made = [Ref(Key("value", (name, "trip", i))) for i in range(len(results))]
         refs |= dict(zip(self.body.outputs, made, strict=True))
@@ -59,12 +62,7 @@ class Loop(Nested):
             else:
                 yield Make(result, spec, device)
                 after.append(Copy(made[i], result._replace(rows=row), wait=False))
-        yield Repeat(name, self._trips, (*inner(name, self.body, refs), *after))
-
-
-def _stacked(row: Spec, trips: int) -> Spec:
-    strides = (row.numel, *torch.empty_like(row.empty("meta")).stride())
-    return Spec.of(Spec((trips, *row.shape), row.dtype, strides).empty("meta"))
+        yield Repeat(name, self.trips, (*inner(name, self.body, refs), *after))
 
 
 class Branch(Nested):

@@ -1,41 +1,29 @@
 """A traced graph as a list of items, in an order in which each layer's work lies together."""
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tremula._torch.nested import Nested
 from tremula.graph import Graph, Key, ancestors, is_view, tensors_in, value
 from tremula.kernels.elementwise.storage import is_dense
 from tremula.kernels.frozen import is_pure
 from tremula.transforms.calls import Call, all_nodes
+from tremula.transforms.control import Branch, Loop
 from tremula.transforms.layout import Layout
 from tremula.transforms.repeats import Item, spelling
-from tremula.transforms.schedule import Action, Actions, Ref
 
 aten = torch.ops.aten
 _ALIASES = (aten.detach.default, aten.alias.default)
 _LOOKUP_GRADIENTS = {aten.embedding_dense_backward.default, aten._embedding_bag_backward.default}
 _KEEP_ZEROS = (*_ALIASES, aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
-Inner = Callable[[str, Graph, Mapping[Key, Ref]], Actions]
-"""The actions that compute a named graph, given what its inputs and outputs stand for."""
-
-
-@runtime_checkable
-class Scheduled(Protocol):
-    """An operator that runs as actions of the schedule, such as a loop."""
-
-    def actions(
-        self, name: str, operands: Sequence[Ref], results: Sequence[Ref], device: Any, inner: Inner
-    ) -> Iterator[Action]: ...
-
 
 def is_scheduled(work: Any) -> bool:
-    return isinstance(op := getattr(work, "target", None), Nested) and isinstance(op, Scheduled)
+    """Whether it is a node that runs as actions of the schedule."""
+    return isinstance(getattr(work, "target", None), Loop | Branch)
 
 
 def has_scheduled(call: Call) -> bool:

@@ -17,7 +17,6 @@ from tremula.ops.control import SHORT
 from tremula.transforms.calls import Form, Passes, laid_out_as
 from tremula.transforms.control import Branch, Loop
 from tremula.transforms.lanes import Laned, Value, like, unwrap
-from tremula.transforms.nesting import Cond, Scan
 
 if TYPE_CHECKING:
     from tremula.transforms.lower import Lowering
@@ -29,19 +28,14 @@ def _of_graph(graph: Graph) -> Function:
     return lambda inner, xs: list(inner.run(graph, lambda key: xs[key.name]).values())
 
 
-def lower_scan(lowering: Lowering, op: Scan, operands: Sequence[Value]) -> list[Value]:
-    found = scan(lowering, _of_graph(op.body), operands, op.carried, op.sequences)
-    ways = {"last": lambda x: x[-1], "highest": lambda x: x.amax(0)}
-    return [
-        lowering.lanes.map(ways[kind], found[at]) if kind in ways else found[at]
-        for at, kind in op.picks
-    ]
+def lower_loop(lowering: Lowering, op: Loop, operands: Sequence[Value]) -> list[Value]:
+    return scan(lowering, _of_graph(op.body), operands, op.carried, op.sequences)
 
 
 def scan(
     lowering: Lowering, body: Function, operands: Sequence[Value], carried: int, sequences: int
 ) -> list[Value]:
-    """``operands`` are as ``Scan`` has them. Returns the carried values, then the stacked ones."""
+    """``operands`` are as ``Loop`` has them. Returns the carried values, then the stacked ones."""
     lanes, rows = lowering.lanes, range(carried, carried + sequences)
     learns = any(Form.of(x).differentiated for x in operands)
 
@@ -163,7 +157,7 @@ class _Scanned(torch.autograd.Function):
         return None, None, None, *map(gradients.get, range(len(forms)))
 
 
-def lower_cond(lowering: Lowering, op: Cond, operands: Sequence[Value]) -> list[Value]:
+def lower_branch(lowering: Lowering, op: Branch, operands: Sequence[Value]) -> list[Value]:
     lanes, (flag, *values) = lowering.lanes, operands
     if isinstance(flag, Laned):  # Each lane may take another side.
         return lower_select(lowering, flag, *(_of_graph(g)(lowering, values) for g in op.sides))

@@ -23,9 +23,9 @@ from tremula.ops.recurrence import RECURRENCE
 from tremula.program import RANDOM, Program, passes_gradient
 from tremula.transforms import indexing, integer_products, layers, loops, replicas
 from tremula.transforms.calls import Form, Passes, trace_passes
+from tremula.transforms.control import Branch, Loop
 from tremula.transforms.lanes import Laned, Lanes, Value, laned_in, like, unwrap
 from tremula.transforms.linearity import is_linear
-from tremula.transforms.nesting import Cond, Scan
 from tremula.transforms.outline import Layer, outline
 from tremula.transforms.recompute import Origin
 
@@ -151,10 +151,10 @@ class Lowering:
     def _apply(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if isinstance(node.target, Scan):
-            return loops.lower_scan(self, node.target, *args)
-        if isinstance(node.target, Cond):
-            return loops.lower_cond(self, node.target, *args)
+        if isinstance(node.target, Loop):
+            return loops.lower_loop(self, node.target, *args)
+        if isinstance(node.target, Branch):
+            return loops.lower_branch(self, node.target, *args)
         kwargs.pop("memory_format", None)  # Layout is ours to choose.
         if "device" in argument_names(node.target):  # TorchScript's factories name none.
             kwargs["device"] = self.tracer.device

@@ -3,66 +3,31 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+import torch
 from torch import fx
 
-from tremula._torch.nested import Nested
 from tremula.errors import CaptureError
-from tremula.graph import Graph, Key, Spec, add_call, ancestors, descendants, new_bytes, value
+from tremula.graph import Graph, Key, add_call, ancestors, descendants, new_bytes, value
 from tremula.ops import primitives
 from tremula.program import note
+from tremula.transforms.control import Branch, Loop
 
+aten = torch.ops.aten
 _START, _END = primitives.loop_start.default, primitives.loop_end.default
 _SELECT = primitives.select.default
 _FEWEST_NODES, _FEWEST_BYTES = 64, 2**20
 """With less than either in its sides, a branch costs more than computing both does."""
 
 
-class Result(NamedTuple):
-    """What a loop makes of one of its body's outputs."""
-
-    output: int
-    kind: Literal["carried", "stacked", "last", "highest"]
-
-
-class Scan(Nested):
-    """Its operands are the carried values, the sequences, and then what all trips share.
-
-    The body's inputs are ``Key("operand", i)``, and its first outputs are the carried values.
-    """
-
-    __name__ = "loop"
-
-    def __init__(
-        self,
-        body: Graph,
-        carried: int,
-        sequences: int,
-        picks: Sequence[Result],
-        results: Sequence[Spec],
-    ) -> None:
-        super().__init__(results)
-        self.body, self.carried, self.sequences, self.picks = body, carried, sequences, picks
-
-
-class Cond(Nested):
-    """Its first operand is the flag. The sides' inputs are ``Key("operand", i)`` of the rest."""
-
-    __name__ = "cond"
-
-    def __init__(self, sides: Sequence[Graph], results: Sequence[Spec]) -> None:
-        super().__init__(results)
-        self.sides = sides
-
-
 def kept_inside(node: Any, training: bool) -> int:
     """The bytes that a loop's or a branch's own nodes take. A backward pass needs every trip's."""
     op = node.target
-    if isinstance(op, Scan):
-        graphs, trips = [op.body], len(value(node.args[0][op.carried])) if training else 1
+    if isinstance(op, Loop):
+        graphs, trips = [op.body], op.trips if training else 1
     else:
-        graphs, trips = list(op.sides) if isinstance(op, Cond) else [], 1
+        graphs, trips = list(op.sides) if isinstance(op, Branch) else [], 1
     return trips * sum(new_bytes(n) + kept_inside(n, training) for g in graphs for n in g.nodes)
 
 
@@ -97,7 +62,7 @@ class _Editor:
         return replace(self.graph, nodes=nodes, outputs=self._outputs).extract(self._outputs)
 
     def roll(self, end: Any) -> None:
-        start, carried, items, _ = end.args
+        start, carried, items, trips = end.args
         while start.target is not _START:  # The token may have been detached on its way.
             start = start.args[0]
         initial, sequences = start.args
@@ -111,17 +76,18 @@ class _Editor:
         shared = _read_by(body, ends, inside)
         first = len(initial) + len(sequences)
         given |= {node: Key("operand", first + i) for i, node in enumerate(shared)}
-        picks = {
-            node: Result(node.args[1], "carried" if node.args[1] < len(carried) else "stacked")
-            for node in end.users
-        }
+        op = Loop(self._extract(ends, given, body), len(initial), len(sequences), trips)
+        stacks = [value(node).new_empty(trips, *value(node).shape) for node in leaks]
+        loop = self._add(end, [*value(end), *stacks], op, [*initial, *sequences, *shared])
+        new = {node: self._result(end, loop, node.args[1]) for node in end.users}
         checks = {node for key, node in self._outputs.items() if key.kind == "check"}
         for at, node in enumerate(leaks, len(carried) + len(items)):
-            picks[node] = Result(at, "highest" if node in checks else "last")
-        specs = [Spec.of(value(node)) for node in picks]
-        inner = self._extract(ends, given, body)
-        op = Scan(inner, len(initial), len(sequences), list(picks.values()), specs)
-        self._replace({*inside, end}, end, op, [*initial, *sequences, *shared], list(picks))
+            stack = self._result(end, loop, at)
+            if node in checks:  # Any trip may fail.
+                new[node] = self._add(end, value(node), aten.amax.default, stack, [0])
+            else:
+                new[node] = self._add(end, value(node), aten.select.int, stack, 0, -1)
+        self._replace({*inside, end}, new)
 
     def branch(self, select: Any) -> None:
         flag, *sides = select.args
@@ -129,15 +95,16 @@ class _Editor:
         regions = [_only_for(select, own, {*kept, *other}) for own, other in (sides, sides[::-1])]
         nodes = [*regions[0], *regions[1]]
         small = len(nodes) < _FEWEST_NODES and sum(map(new_bytes, nodes)) < _FEWEST_BYTES
-        if small and not any(isinstance(node.target, Nested) for node in nodes):
+        if small and not any(isinstance(node.target, Loop | Branch) for node in nodes):
             return
         results = list(select.users)
         ends = [[side[node.args[1]] for node in results] for side in sides]
         operands = _read_by(nodes, [*ends[0], *ends[1]], set(nodes))
         given = {node: Key("operand", i) for i, node in enumerate(operands)}
         graphs = [self._extract(e, given, region) for e, region in zip(ends, regions, strict=True)]
-        op = Cond(graphs, [Spec.of(value(node)) for node in results])
-        self._replace({*nodes, select}, select, op, [flag, *operands], results)
+        branch = self._add(select, [*map(value, results)], Branch(graphs), [flag, *operands])
+        new = {node: self._result(select, branch, at) for at, node in enumerate(results)}
+        self._replace({*nodes, select}, new)
 
     def _extract(
         self, ends: Sequence[fx.Node], given: dict[fx.Node, Key], nodes: Sequence[fx.Node]
@@ -145,26 +112,21 @@ class _Editor:
         outputs = {Key("result", i): node for i, node in enumerate(ends)}
         return Graph((), {}, {}, {}).extract(outputs, given, nodes)
 
-    def _replace(
-        self,
-        region: set[fx.Node],
-        last: fx.Node,
-        op: Nested,
-        operands: Sequence[fx.Node],
-        results: Sequence[fx.Node],
-    ) -> None:
-        with self._fx.inserting_before(last):
-            node = add_call(self._fx, op, (list(operands),), {})
-            node.meta.update(last.meta, val=[value(old) for old in results])
-            new = {
-                old: add_call(self._fx, operator.getitem, (node, i), {})
-                for i, old in enumerate(results)
-            }
-        for old, part in new.items():
-            part.meta.update(last.meta, val=value(old))
-            old.replace_all_uses_with(part, lambda user: user not in region)
+    def _add(self, place: fx.Node, result: Any, op: Any, *args: Any) -> fx.Node:
+        with self._fx.inserting_before(place):
+            node = add_call(self._fx, op, args, {})
+        node.meta.update(place.meta, val=result)
+        return node
+
+    def _result(self, place: fx.Node, node: fx.Node, at: int) -> fx.Node:
+        return self._add(place, value(node)[at], operator.getitem, node, at)
+
+    def _replace(self, region: set[fx.Node], new: dict[fx.Node, fx.Node]) -> None:
+        """Erase ``region``, whose results the ``new`` nodes now give."""
+        for old, node in new.items():
+            old.replace_all_uses_with(node, lambda user: user not in region)
         self._outputs = {key: new.get(old, old) for key, old in self._outputs.items()}
-        for old in sorted({*region, *results}, reverse=True):
+        for old in sorted({*region, *new}, reverse=True):
             self._fx.erase_node(old)
 
 
@@ -180,7 +142,9 @@ def _only_for(select: fx.Node, side: Sequence[fx.Node], kept: Collection[fx.Node
     region = {select}
     for node in sorted(ancestors(side), reverse=True):
         space = getattr(node.target, "namespace", "aten")
-        movable = space == "aten" or isinstance(node.target, Nested) or node.target is _SELECT
+        movable = (
+            space == "aten" or isinstance(node.target, Loop | Branch) or node.target is _SELECT
+        )
         if node.op == "call_function" and movable and node not in kept:
             region.update([node] if region.issuperset(node.users) else [])
     # An operator with several results moves whole, or not at all.

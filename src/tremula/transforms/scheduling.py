@@ -136,9 +136,7 @@ class _Writer:
                     key, spec = run.ref(own).key, Spec.of(value(run.routine.graph.outputs[own]))
                     if key.kind == "stash" and spec.numel >= location.min_elements_off_chip:
                         self._spilled[key] = depth = self._work.most_waiting(one.stage)
-                        strides = (spec.numel, *torch.empty_like(spec.empty("meta")).stride())
-                        ring = Spec((depth, *spec.shape), spec.dtype, strides)
-                        slot = Slot(ring, run.routine.device, off_chip=True)
+                        slot = Slot(spec.stacked(depth), run.routine.device, off_chip=True)
                         self._slots[Key("spill", key)] = slot
 
     def _with_drops(self, parts: Mapping[Pass, Actions]) -> dict[Pass, Actions]:
