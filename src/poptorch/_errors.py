@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from tremula.errors import LossError, TremulaError, describe_source, user_source
+from tremula._torch.tracing import DynamicOutputShapeException
+from tremula.errors import LossError, ShapeError, TremulaError, describe_source, user_source
 from tremula.sdk.poptorch_names import ENTRIES
 
 __all__ = [
@@ -45,16 +46,29 @@ class UnrecoverableError(Error):
     __module__ = "poptorch.poptorch_core"
 
 
+class _DynamicShapeError(Error, DynamicOutputShapeException):
+    """The SDK lets PyTorch's exception through, so programs catch either."""
+
+    __init__ = Error.__init__
+    __repr__ = Error.__repr__
+    __eq__, __hash__ = Error.__eq__, Error.__hash__  # PyTorch's class is a dataclass.
+
+
 class ConfigFileError(Exception):
     """A file of options cannot be read."""
 
     __module__ = "poptorch.options"
 
 
-def create_error(message: str, source: str | None = None, kind: str = "poptorch_py_error") -> Error:
+def create_error(
+    message: str,
+    source: str | None = None,
+    kind: str = "poptorch_py_error",
+    cls: type[Error] = Error,
+) -> Error:
     """An Error that ends with the user's line: ``source``, or else the one now running."""
     source = source or user_source()
-    error = Error(f"'{kind}': {message}{describe_source(source)}")
+    error = cls(f"'{kind}': {message}{describe_source(source)}")
     error.type, error.message, error.location = kind, message, source or ""
     return error
 
@@ -87,7 +101,8 @@ def translate(error: TremulaError) -> Error:
             "Multiple independent losses found in graph. Graph must have one final loss. "
             "Wrap final graph loss in poptorch.identity_loss."
         )
-    return create_error(message, error.source, "poptorch_cpp_error")
+    cls = _DynamicShapeError if isinstance(error, ShapeError) else Error
+    return create_error(message, error.source, "poptorch_cpp_error", cls)
 
 
 @contextlib.contextmanager

@@ -60,6 +60,10 @@ class CaptureError(TremulaError):
     """The model does something that a static graph cannot express."""
 
 
+class ShapeError(CaptureError):
+    """The shape of an operator's result depends on the values of its operands."""
+
+
 class LossError(CaptureError):
     """A training graph does not have exactly one loss."""
 

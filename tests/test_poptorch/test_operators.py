@@ -243,3 +243,18 @@ def test_inference_leaves_running_statistics():
 def test_errors(function, message):
     with pytest.raises(poptorch.Error, match=message):
         run(function, torch.ones(SHAPE), torch.ones(2, 4, dtype=torch.int32))
+
+
+def test_a_shape_that_depends_on_values_raises_the_exception_that_the_sdk_does():
+    with pytest.raises(torch._subclasses.fake_tensor.DynamicOutputShapeException):
+        run(torch.nonzero, torch.ones(SHAPE))
+
+
+def test_an_empty_tensor_gives_pytorchs_result_or_a_clear_error():
+    """Which of the two depends on the version of PyTorch."""
+    try:
+        result = run(torch.nn.Upsample((4, 4)), torch.ones(0, 2, 3, 3))
+    except poptorch.Error as error:
+        assert "Zero-sized tensors are unsupported (Got shape [0, 2, 3, 3])" in str(error)
+    else:
+        assert result.shape == (0, 2, 4, 4)

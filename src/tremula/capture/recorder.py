@@ -26,7 +26,7 @@ from tremula._torch.tracing import (
 )
 from tremula.capture.constant_values import ConstantValues
 from tremula.capture.operators import REPLACEMENTS, harmonize
-from tremula.errors import CaptureError, user_source
+from tremula.errors import CaptureError, ShapeError, user_source
 from tremula.graph import Graph, Key, Spec, tensors_in
 from tremula.ops import primitives
 from tremula.ops.control import guard
@@ -128,6 +128,15 @@ class Recorder(Tracer):
                 "or, if it is your own, describe its results with torch.library.register_fake.",
                 source,
             ) from error
+        except TypeError as error:  # Some of PyTorch's rules for shapes break on empty tensors.
+            empty = next((x for x in tensors_in((args, kwargs)) if not x.numel()), None)
+            if empty is None:
+                raise
+            raise CaptureError(
+                f"Zero-sized tensors are unsupported (Got shape {list(empty.shape)}) in {op}. "
+                "Skip the operator when its operand is empty.",
+                source,
+            ) from error
 
     def _with_known_values(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An operator whose result's shape, or a Python value, comes from its operands' data."""
@@ -148,7 +157,7 @@ class Recorder(Tracer):
             return self._with_autograd(op, (args[0], indices), kwargs)
         if op is aten._local_scalar_dense.default and reads_value_needlessly():
             return False
-        raise CaptureError(_data_dependence(op), self.note.source) from None
+        raise _data_dependence(op, self.note.source) from None
 
     def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         known = (
@@ -357,10 +366,11 @@ def _fitted(gradient: Tensor | None, source: Tensor) -> Tensor:
     return torch.zeros_like(source) if gradient is None else gradient.sum_to_size(source.shape)
 
 
-def _data_dependence(op: Any) -> str:
+def _data_dependence(op: Any, source: str | None) -> CaptureError:
     if torch.Tag.dynamic_output_shape in op.tags:
-        return (
+        return ShapeError(
             f"The shape of the result of {op} depends on tensor values, but a compiled model has "
-            "static shapes. Keep the shape and mask instead, for example with torch.where()."
+            "static shapes. Keep the shape and mask instead, for example with torch.where().",
+            source,
         )
-    return READS_VALUE
+    return CaptureError(READS_VALUE, source)
