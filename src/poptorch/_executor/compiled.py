@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from poptorch._errors import create_error, translate
-from poptorch._executor import batching, host_weights, reporting
+from poptorch._executor import batching, host_weights, proto_file, reporting
 from poptorch._executor.anchors import Anchors
 from poptorch._executor.arguments import Signature
 from poptorch._executor.devices import Device
@@ -57,6 +57,7 @@ class Compiled:
             traced = trace(model, signature.arguments, options, training, groups, self.anchors)
         program = traced.program
         differences.after_capture(program, traced.loss_marked_by_user)
+        proto_file.write_if_asked(program, tensors)
 
         self.device = Device(ipus_needed(program, options), options)
         optimizer = binding.make_plan(tensors, program.trainable) if binding else None

@@ -15,7 +15,7 @@ _IPU_VERSION = 2
 _PROCESS_LIMIT = 64
 
 
-def _flag(name: str) -> bool:
+def environment_flag(name: str) -> bool:
     text = os.environ.get(name, "").strip() or "0"
     if not text.isdecimal():
         raise create_error(f"{name} must be 0 or 1, not {text!r}. Correct or unset it.")
@@ -23,7 +23,7 @@ def _flag(name: str) -> bool:
 
 
 def _model_by_default() -> bool:
-    return _flag("POPTORCH_IPU_MODEL") or _flag("POPTORCH_SMALL_IPU_MODEL")
+    return environment_flag("POPTORCH_IPU_MODEL") or environment_flag("POPTORCH_SMALL_IPU_MODEL")
 
 
 def hardware_version(num_ipus: int = 1) -> int:
@@ -73,7 +73,7 @@ class Device:
         return self._claim.held
 
     def attach(self, executable: Executable) -> None:
-        timeout = self._timeout or (math.inf if _flag("POPTORCH_WAIT_FOR_IPU") else 0)
+        timeout = self._timeout or (math.inf if environment_flag("POPTORCH_WAIT_FOR_IPU") else 0)
         self._claim.acquire(self._id, timeout, _log_wait)
         if not self._simulated:
             logger.debug("Acquired %d IPU(s): running on device Id %d.", self._ipus, self._claim.id)

@@ -1,7 +1,6 @@
 """Translate ``Options`` into the engine's Plan, making the SDK's checks on the way."""
 
 import itertools
-import os
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -62,8 +61,6 @@ def make_plan(
         _check_pipeline_is_filled(program, options, training)
     _check_buffers(program, options, buffers)
     _warn_of_overridden(options)
-    if os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
-        logger.warning("POPTORCH_EXPORT_PROTO_FILE writes nothing here. Use torch.onnx.export().")
     process_index, processes = _processes(options)
     replicas = options.replication_factor
     inputs = grouping(options.input_cgt, options.input_group_size, replicas)
