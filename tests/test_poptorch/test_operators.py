@@ -250,11 +250,14 @@ def test_a_shape_that_depends_on_values_raises_the_exception_that_the_sdk_does()
         run(torch.nonzero, torch.ones(SHAPE))
 
 
-def test_an_empty_tensor_gives_pytorchs_result_or_a_clear_error():
-    """Which of the two depends on the version of PyTorch."""
-    try:
-        result = run(torch.nn.Upsample((4, 4)), torch.ones(0, 2, 3, 3))
-    except poptorch.Error as error:
-        assert "Zero-sized tensors are unsupported (Got shape [0, 2, 3, 3])" in str(error)
-    else:
-        assert result.shape == (0, 2, 4, 4)
+def test_an_empty_tensor_that_breaks_a_rule_for_shapes_is_named():
+    @torch.library.custom_op("empty_test::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    @halve.register_fake
+    def _(x):
+        torch._check(x.numel())  # An int where a bool belongs, as in PyTorch's rule for Upsample.
+
+    with pytest.raises(poptorch.Error, match=r"Zero-sized .* \(Got shape \[0, 2\]\)"):
+        run(halve, torch.ones(0, 2))

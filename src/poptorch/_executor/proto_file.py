@@ -97,10 +97,10 @@ def _with_aten(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x = x.movedim(1, -1)
-    axes = list(range(x.dim() - 1))
+    last = x.dim() - 1
+    x, axes = x.transpose(1, last), list(range(last))
     mean = x.mean(axes)
     variance = (x - mean).square().mean(axes)
     y = (x - mean) * (variance + eps).rsqrt()
     y = y if weight is None else y * weight
-    return (y if bias is None else y + bias).movedim(-1, 1), mean, variance
+    return (y if bias is None else y + bias).transpose(1, last), mean, variance
