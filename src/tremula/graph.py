@@ -117,6 +117,14 @@ def add_input(graph: fx.Graph, like: fx.Node | None = None) -> fx.Node:
     return node
 
 
+def map_operands(
+    node: fx.Node, function: Callable[[fx.Node], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call's positional and named arguments, with ``function(x)`` in place of each node."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), function)
+    return args, dict(kwargs)
+
+
 def value(node: fx.Node) -> Any:
     """The fake tensor, or tuple of them, that stands for a node's result."""
     return node.meta["val"]
@@ -129,6 +137,20 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
     elif isinstance(values, list | tuple | dict):
         for item in values.values() if isinstance(values, dict) else values:
             yield from tensors_in(item)
+
+
+def family_of(node: fx.Node) -> Any:
+    """``aten.add`` for any of its overloads. None for what is not PyTorch's operator."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def namespace_of(node: fx.Node) -> str:
+    """Inputs and ``getitem`` count as ``aten``."""
+    return getattr(node.target, "namespace", "aten")
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def is_view(node: fx.Node) -> bool:
@@ -188,12 +210,11 @@ class Graph:
         """Interpret the graph. ``load`` supplies every input, constants too."""
         values = {node: load(key) for key, node in self.inputs.items()}
         for node in self.nodes:
-            operands: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            args, kwargs = operands
+            args, kwargs = map_operands(node, values.__getitem__)
             if node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             else:
-                values[node] = apply(node, args, dict(kwargs))
+                values[node] = apply(node, args, kwargs)
         return {key: values[node] for key, node in self.outputs.items()}
 
     def extract(

@@ -315,3 +315,13 @@ class Plan:
     def micro_batches(self) -> int:
         """How many micro-batches each replica sees in one call."""
         return self.iterations * self.accumulation
+
+    def input_grouping(self, index: int) -> Grouping:
+        return self.input_groups[index] if self.input_groups else Grouping()
+
+    def groups_of_input(self, index: int) -> list[int]:
+        """For each of this process's replicas, which group's data it reads."""
+        return [*map(self.input_grouping(index).group_of, range(self.replicas))]
+
+    def output_mode(self, index: int) -> Output:
+        return self.outputs[index] if self.outputs else Output()

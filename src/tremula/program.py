@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import fx
 
-from tremula.graph import Graph, Key, Spec, ancestors, descendants, tensors_in, value
+from tremula.graph import Graph, Key, Spec, ancestors, descendants, family_of, tensors_in, value
 from tremula.plan import Grouping
 
 LOSS = Key("loss")
@@ -50,7 +50,7 @@ _STOP_GRADIENTS = {
 
 
 def passes_gradient(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) not in _STOP_GRADIENTS and any(
+    return family_of(node) not in _STOP_GRADIENTS and any(
         tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in(value(node))
     )
 

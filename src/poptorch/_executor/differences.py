@@ -17,7 +17,7 @@ from tremula._torch.modules import DROPOUTS, NORMALISATIONS, has_step_hooks
 from tremula.capture.containers import flatten, open_objects
 from tremula.capture.host_randomness import watching_host_randomness
 from tremula.errors import describe_source
-from tremula.graph import ancestors, descendants, is_view, value
+from tremula.graph import ancestors, descendants, family_of, is_view, value
 from tremula.program import LOSS, Program, note, passes_gradient
 
 aten = torch.ops.aten
@@ -186,7 +186,7 @@ def _arithmetic_after(loss: fx.Node, program: Program) -> fx.Node | None:
     """The first operator that makes, out of the loss, another result that looks like a loss."""
 
     def keeps_the_sum(node: fx.Node) -> bool:
-        family = getattr(node.target, "overloadpacket", None)
+        family = family_of(node)
         if family is aten.mean:
             return value(node.all_input_nodes[0]).numel() == 1
         return is_view(node) or family in _KEEPING_THE_SUM or node.target is operator.getitem

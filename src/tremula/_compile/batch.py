@@ -34,6 +34,10 @@ class Batch:
             )
         return sizes.pop()
 
+    def fitting(self, count: int) -> int:
+        """``count`` parts, or fewer if some would be empty."""
+        return max(min(count, self.rows()), 1) if count > 1 else 1
+
     def split(self, count: int) -> list["Batch"]:
         """Parts whose lengths differ by one at most. Each gets the scalars as they are."""
         if count == 1:

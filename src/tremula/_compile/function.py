@@ -37,8 +37,8 @@ class Function:
         if is_capturing():  # It is a part of another compiled function.
             with torch.set_grad_enabled(training):
                 return self._settings.call(args, kwargs)
-        batch, count = Batch(args, kwargs, ()), self._settings.accumulation
-        count = max(min(count, batch.rows()), 1) if count > 1 else 1
+        batch = Batch(args, kwargs, ())
+        count = batch.fitting(self._settings.accumulation)
         with self._lock:
             parts = self._parts(batch, count, count if training else None)
             return join([result for result, _ in parts], training)

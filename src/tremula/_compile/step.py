@@ -54,14 +54,10 @@ class Step(Function):
         if steps == 1:
             return self._plain_loop(batch)
         results = []
-        for part in batch.split(self._share(batch, steps)):
+        for part in batch.split(batch.fitting(steps)):
             result = self._whole(part, 1)
             results.append(self._plain_loop(part) if result is _NOT_RUN else result)
         return join(results, training=True)
-
-    def _share(self, batch: Batch, parts: int) -> int:
-        """No part of a short batch is empty."""
-        return max(min(parts, batch.rows()), 1) if parts > 1 else 1
 
     def _may_join(self, divisor: int | None) -> bool:
         """A weight's hooks must see each micro-batch's gradient."""
@@ -91,7 +87,7 @@ class Step(Function):
         return entry.recording.finish(outputs, values)
 
     def _prepare(self, batch: Batch, steps: int) -> Any:
-        count = self._count if steps > 1 else self._share(batch, self._count)
+        count = self._count if steps > 1 else batch.fitting(self._count)
         total = count * steps
         if total > 1 and (batch.rows() % total or not batch.rows()):
             return None
@@ -142,7 +138,7 @@ class Step(Function):
 
     def _backward(self, batch: Batch) -> Any:
         settings, parameters = self._settings, self._members.parameters
-        count, results = self._share(batch, self._count), []
+        count, results = batch.fitting(self._count), []
         divisor = count * settings.place[1]
         self._optimizer.zero_grad()
         for result, size in self._parts(batch, count, divisor):

@@ -13,6 +13,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
+from tremula._torch.retracing import replay
 from tremula._torch.tracing import CPU, Tracer
 from tremula.errors import CaptureError
 from tremula.graph import Graph, Key, ancestors, call, is_view
@@ -38,7 +39,6 @@ def functionalize(graph: Graph, device: torch.device = CPU) -> Graph:
         return tracer.input(key, graph.inputs[key].meta["spec"])
 
     def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracer.note = node.meta["note"]
         if node.target is torch.ops.aten.resize_.default:
             return _resized(node, *args, **kwargs)
         return call(node, args, kwargs)
@@ -47,7 +47,7 @@ def functionalize(graph: Graph, device: torch.device = CPU) -> Graph:
         wrapped = {key: torch._to_functional_tensor(load(key)) for key in graph.inputs}
         torch._enable_functionalization(reapply_views=True)
         try:
-            results = graph.run(wrapped.__getitem__, apply)
+            results = replay(graph, tracer, wrapped.__getitem__, apply)
             changed = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
             results |= {key: tensor for key, tensor in wrapped.items() if changed(tensor)}
             for tensor in results.values():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tremula._torch.tracing import current_tracer
+from tremula._torch.tracing import active_tracer
 from tremula.graph import Spec
 
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
@@ -34,8 +34,7 @@ class Nested:
         return [torch._to_functional_tensor(x) for x in results]
 
     def _record(self, operands: list[Tensor]) -> list[Tensor]:
-        tracer = current_tracer()
-        assert tracer is not None
+        tracer = active_tracer()
         results = [tracer.empty(spec) for spec in self.results]
         tracer.add(results, self, (operands,), {})
         return results

@@ -7,7 +7,33 @@ from typing import Any
 from torch import Tensor, fx
 
 from tremula._torch.tracing import CPU, Tracer, map_tensors
-from tremula.graph import Apply, Graph, Key, Spec, add_copy, tensors_in, value
+from tremula.graph import Apply, Graph, Key, Spec, add_copy, map_operands, tensors_in, value
+
+
+def replay(
+    graph: Graph, tracer: Tracer, load: Callable[[Key], Tensor], apply: Apply
+) -> dict[Key, Tensor]:
+    """``graph.run`` under an active ``tracer``. New nodes inherit the note of the old one."""
+
+    def noted(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer.note = node.meta["note"]
+        return apply(node, args, kwargs)
+
+    return graph.run(load, noted)
+
+
+def retrace(graph: Graph, apply: Apply, spec: Callable[[Spec], Spec] = lambda spec: spec) -> Graph:
+    """Trace ``graph`` again, with ``apply`` computing each node. ``spec`` may change the inputs."""
+    tracer = Tracer()
+
+    def load(key: Key) -> Tensor:
+        new = spec(Spec.of(value(graph.inputs[key])))
+        if key in graph.constants:
+            return tracer.constant(graph.constants[key]).to(new.dtype)
+        return tracer.input(key, new)
+
+    with tracer.active(gradients=False):
+        return tracer.finish(replay(graph, tracer, load, apply))
 
 
 def retrace_some(
@@ -18,7 +44,8 @@ def retrace_some(
 ) -> Graph:
     """As ``retrace``, but far quicker, for an ``apply`` that changes only the ``chosen`` nodes.
 
-    The others are copied, unless an operand's form has changed.
+    The others are copied, unless an operand's form has changed. ``extra``, called last, adds
+    outputs.
     """
     tracer = Tracer.continuing(graph, CPU)
     new: dict[Any, Any] = {x: tracer.node(tracer.inputs[key]) for key, x in graph.inputs.items()}
@@ -35,8 +62,7 @@ def retrace_some(
                 new[node] = new[node.args[0]][node.args[1]]
             elif not is_part and (chosen(node) or not changed.isdisjoint(node.all_input_nodes)):
                 tracer.note = node.meta["note"]
-                operands: Any = fx.map_arg((node.args, node.kwargs), fake)
-                result = apply(node, operands[0], dict(operands[1]))
+                result = apply(node, *map_operands(node, fake))
                 new[node] = map_tensors(tracer.node, result)
                 if _forms(result) != _forms(value(node)):
                     changed.update([node] if isinstance(result, Tensor) else node.users)

@@ -25,7 +25,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tremula._torch.shapes import fake_empty, fake_result
-from tremula.graph import Apply, Graph, Key, Spec, add_call, add_input, call, tensors_in, value
+from tremula.graph import Graph, Key, Spec, add_call, add_input, tensors_in, value
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -38,6 +38,13 @@ _current: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
 
 def current_tracer() -> "Tracer | None":
     return _current.get()
+
+
+def active_tracer() -> "Tracer":
+    """For code that runs only during a trace."""
+    tracer = _current.get()
+    assert tracer is not None
+    return tracer
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -309,30 +316,3 @@ class Tracer(TorchDispatchMode):
             for index, item in enumerate(result):
                 if isinstance(item, Tensor):
                     self._track(item, add_call(self.graph, operator.getitem, (node, index), {}))
-
-
-def retrace(
-    graph: Graph,
-    apply: Apply = call,
-    spec: Callable[[Spec], Spec] = lambda spec: spec,
-    extra: Callable[[], Mapping[Key, Tensor]] = dict,
-) -> Graph:
-    """Trace ``graph`` again, with ``apply`` computing each node.
-
-    New nodes inherit the note of the node that they replace. ``spec`` may change the
-    inputs, and ``extra``, called last, adds outputs.
-    """
-    tracer = Tracer()
-
-    def load(key: Key) -> Tensor:
-        old = Spec.of(value(graph.inputs[key]))
-        if key in graph.constants:
-            return tracer.constant(graph.constants[key]).to(spec(old).dtype)
-        return tracer.input(key, spec(old))
-
-    def noted(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracer.note = node.meta["note"]
-        return apply(node, args, kwargs)
-
-    with tracer.active(gradients=False):
-        return tracer.finish({**graph.run(load, noted), **extra()})

@@ -72,7 +72,7 @@ class Encoder:
 
     def _ref(self, ref: Ref, spec: Spec | None = None) -> Words:
         register = self._registers.setdefault(ref.key, len(self._registers))
-        strides = spec.empty("meta").stride() if spec else ()
+        strides = spec.stride() if spec else ()
         chunk = _each(self._index, [] if ref.chunk is None else [ref.chunk])
         return [register, *_each(self._index, ref.rows), *chunk, len(strides), *strides]
 

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from tremula._torch.inductor import Generated
-from tremula.graph import Spec, new_bytes, value
+from tremula.graph import Spec, namespace_of, new_bytes, value
 
 aten = torch.ops.aten
 HEADER = Path(__file__).with_name("product.h")
@@ -43,7 +43,7 @@ def is_small(graph: fx.Graph) -> bool:
                 return False
             if left.dtype != torch.float32 or left.shape[-1] > _LONGEST_SUM:
                 return False
-        elif getattr(node.target, "namespace", "aten") not in ("aten", "prims") or any(
+        elif namespace_of(node) not in ("aten", "prims") or any(
             word in str(node.target) for word in ("convolution", "attention")
         ):
             return False
@@ -109,7 +109,7 @@ def translate(generated: Generated, arguments: Sequence[Spec]) -> tuple[str, int
     if not generated.operators <= {"extern_kernels.mm", "extern_kernels.bmm"}:
         raise NotFlat
     specs = [*arguments, *map(Spec.of, generated.constants.values())]
-    views = [_View(i, 0, s.shape, s.empty("meta").stride(), s.dtype) for i, s in enumerate(specs)]
+    views = [_View(i, 0, s.shape, s.stride(), s.dtype) for i, s in enumerate(specs)]
     recorder = _Recorder(arena=len(views))
     dtypes = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
     names = {

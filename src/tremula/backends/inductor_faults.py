@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tremula.graph import is_view
+from tremula.graph import family_of, is_pointwise, is_view
 from tremula.kernels.rows import arguments
 
 aten = torch.ops.aten
@@ -26,12 +26,8 @@ _COMMON = {
 }
 
 
-def _family(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def known_faults(nodes: tuple[fx.Node, ...]) -> set[str]:
-    faulty = (n for n in nodes if _family(n) in _FAULTY and _FAULTY[_family(n)](arguments(n)))
+    faulty = (n for n in nodes if family_of(n) in _FAULTY and _FAULTY[family_of(n)](arguments(n)))
     return {str(node.target) for node in faulty}
 
 
@@ -41,7 +37,7 @@ def suspects(nodes: tuple[fx.Node, ...]) -> set[str]:
         str(node.target)
         for node in nodes
         if getattr(node.target, "namespace", None) == "aten"
-        and _family(node) not in _COMMON
-        and torch.Tag.pointwise not in getattr(node.target, "tags", ())
+        and family_of(node) not in _COMMON
+        and not is_pointwise(node)
         and not is_view(node)
     }

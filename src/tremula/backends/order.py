@@ -1,6 +1,5 @@
 """Orders a routine's operators so that less memory is in use at once."""
 
-import operator
 from collections import defaultdict
 
 import torch
@@ -8,7 +7,7 @@ from torch import fx
 
 from tremula._torch.functional import is_in_place
 from tremula.backends.module import base_of
-from tremula.graph import new_bytes, value
+from tremula.graph import namespace_of, new_bytes, value
 
 aten = torch.ops.aten
 _NEGLIGIBLE_BYTES = 64
@@ -59,10 +58,7 @@ def free_early(graph: fx.Graph) -> None:
 
 def _may_move(node: fx.Node) -> bool:
     """Not so collectives, calls to the host, users' own operators, and what writes in place."""
-    if is_in_place(node):
-        return False
-    namespace = getattr(node.target, "namespace", None)
-    return node.target is operator.getitem or namespace in ("aten", "tremula_kernels")
+    return not is_in_place(node) and namespace_of(node) in ("aten", "tremula_kernels")
 
 
 def _size(node: fx.Node) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import Spec, add_call, value
+from tremula.graph import Spec, add_call, namespace_of, value
 from tremula.kernels.rows import results
 from tremula.ops import exchange
 from tremula.ops.primitives import library, primitives
@@ -135,7 +135,7 @@ def _hide_operators(
     graph: fx.Graph, device: torch.device, kept: Collection[str]
 ) -> Iterator[_Opaque]:
     for node in list(graph.nodes):
-        namespace = getattr(node.target, "namespace", "aten")
+        namespace = namespace_of(node)
         if not node.users or (namespace in _IN_EVERY_PROCESS and str(node.target) not in kept):
             continue
         inputs, fake = node.all_input_nodes, value(node)

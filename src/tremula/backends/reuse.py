@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from tremula._torch.functional import in_place_variant
 from tremula.backends.module import base_of
-from tremula.graph import Spec, value
+from tremula.graph import Spec, is_pointwise, value
 from tremula.kernels.elementwise.passes import Pass, fused_pass
 from tremula.kernels.rows import results
 
@@ -92,6 +92,6 @@ def _is_unshared(node: fx.Node, operand: fx.Node) -> bool:
     operands: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), operands.append)
     sharing = [x for x in operands if base_of(x) is base_of(operand)]
-    if torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
+    if is_pointwise(node):
         return set(sharing) == {operand}
     return len(sharing) == 1

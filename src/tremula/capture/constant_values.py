@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from tremula._torch.tracing import Tracer, is_fake, real_tensors, storage_id
-from tremula.graph import tensors_in
+from tremula.graph import map_operands, tensors_in
 
 
 class ConstantValues:
@@ -38,8 +38,7 @@ class ConstantValues:
             values.setdefault(tracer.node(tracer.inputs[key]), constant)
         with real_tensors():
             for node in self._pending:
-                args: Any = fx.map_arg(node.args, values.__getitem__)
-                kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+                args, kwargs = map_operands(node, values.__getitem__)
                 function: Any = node.target
                 values[node] = function(*args, **kwargs)
             self._pending.clear()

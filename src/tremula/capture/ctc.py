@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tremula._torch.functional import ctc_kernels
-from tremula.ops.primitives import library, primitives
+from tremula.graph import at_least_float
+from tremula.ops.primitives import define, primitives
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -22,13 +23,13 @@ def _shapes(log_probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 # Returns each sequence's loss, and its gradient with respect to `log_probs`.
-library.define(
+define(
     "ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
     "int blank, bool zero_infinity) -> (Tensor, Tensor)",
+    _shapes,
+    ctc_kernels,
     tags=(torch.Tag.cudagraph_unsafe,),
 )
-library.impl("ctc_loss", ctc_kernels, "CompositeExplicitAutograd")
-library.impl("ctc_loss", _shapes, "Meta")
 CTC_LOSS = primitives.ctc_loss
 
 
@@ -58,7 +59,7 @@ def ctc_loss(
     if reduction not in _REDUCTIONS:
         raise ValueError(f"{reduction} is not a valid value for reduction")
     scores = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(1)
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = scores.to(at_least_float(scores.dtype))
     _, batch, classes = scores.shape
     steps, counts = (torch.as_tensor(x).long().flatten() for x in (input_lengths, target_lengths))
     if targets.dim() == 1:  # All targets, end to end.

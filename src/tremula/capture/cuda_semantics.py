@@ -24,9 +24,17 @@ _IN_FLOAT32 = {
 """What CUDA's autocast widens, and the CPU's does not."""
 
 
-def _on_host(argument: Any) -> Any:
-    named = isinstance(argument, str | torch.device) and str(argument).partition(":")[0] == "cuda"
-    return torch.device("cpu") if named else argument
+def on_host(
+    kind: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call's arguments, with the CPU in place of any device of this kind."""
+
+    def moved(x: Any) -> Any:
+        named = isinstance(x, str | torch.device) and str(x).partition(":")[0] == kind
+        return torch.device("cpu") if named else x
+
+    kwargs = {name: moved(x) if name == "device" else x for name, x in (kwargs or {}).items()}
+    return tuple(map(moved, args)) if function is Tensor.to else args, kwargs
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -37,13 +45,9 @@ class _CudaSemantics(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
         if function is Tensor.cuda:
             function, args, kwargs = Tensor.to, (args[0], "cpu"), {}
-        if "device" in kwargs:
-            kwargs["device"] = _on_host(kwargs["device"])
-        if function is Tensor.to:
-            args = tuple(map(_on_host, args))
+        args, kwargs = on_host("cuda", function, args, kwargs)
         if not torch.is_autocast_enabled("cuda"):
             return function(*args, **kwargs)
         if function in _IN_FLOAT32 and kwargs.get("out") is None:

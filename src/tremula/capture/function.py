@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from tremula._torch.functional import functionalize, gradient_hooks
 from tremula._torch.modules import checkpoints_as
-from tremula._torch.tracing import is_fake, reads_fake_data, real_tensors, retrace
+from tremula._torch.retracing import retrace
+from tremula._torch.tracing import is_fake, reads_fake_data, real_tensors
 from tremula.capture.cuda_semantics import cuda_semantics
 from tremula.capture.recorder import READS_VALUE, Recorder
 from tremula.capture.scope import is_capturing, recomputed_alone

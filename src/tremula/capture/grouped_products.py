@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tremula.ops.primitives import library, primitives
+from tremula.ops.primitives import define, primitives
 
 
 def _runs(ends: Tensor) -> Iterator[slice]:
@@ -39,14 +39,9 @@ def _empty_outer_products(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return left.new_empty(len(ends), left.shape[1], right.shape[1])
 
 
-for _name, _kernel, _shapes in (
-    ("grouped_products", _products, _empty_products),
-    ("grouped_outer_products", _outer_products, _empty_outer_products),
-):
-    _schema = f"{_name}(Tensor left, Tensor right, Tensor ends) -> Tensor"
-    library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))
-    library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    library.impl(_name, _shapes, "Meta")
+_SCHEMA, _TAGS = "(Tensor left, Tensor right, Tensor ends) -> Tensor", (torch.Tag.cudagraph_unsafe,)
+define(f"grouped_products{_SCHEMA}", _empty_products, _products, _TAGS)
+define(f"grouped_outer_products{_SCHEMA}", _empty_outer_products, _outer_products, _TAGS)
 
 
 class _Products(torch.autograd.Function):

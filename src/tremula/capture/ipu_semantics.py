@@ -11,6 +11,7 @@ from torch import Tensor
 from tremula._torch.modules import without_validation
 from tremula._torch.tracing import map_tensors
 from tremula.capture import recurrent
+from tremula.capture.cuda_semantics import on_host
 from tremula.capture.operators import promote
 from tremula.capture.scope import is_known, known_value
 from tremula.capture.static_calls import HANDLERS, Handlers, StaticCalls, one_hot, spellings
@@ -99,20 +100,11 @@ _HANDLERS: Handlers = {
 }
 
 
-def _on_host(argument: Any) -> Any:
-    is_ipu = isinstance(argument, str | torch.device) and str(argument).partition(":")[0] == "ipu"
-    return torch.device("cpu") if is_ipu else argument
-
-
 class _IpuSemantics(StaticCalls):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if "device" in kwargs:
-            kwargs["device"] = _on_host(kwargs["device"])
-        if function is Tensor.to:
-            args = tuple(map(_on_host, args))
+        args, kwargs = on_host("ipu", function, args, kwargs)
         return super().__torch_function__(function, types, args, kwargs)
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula._torch.tracing import current_tracer, version
+from tremula._torch.tracing import active_tracer, version
 from tremula.capture.assumptions import assume
 from tremula.capture.scope import is_known, known_value
 from tremula.errors import CaptureError, user_source
-from tremula.graph import is_view, value
+from tremula.graph import family_of, is_view, value
 
 aten = torch.ops.aten
 _Where = tuple[Any, ...]
@@ -127,15 +127,13 @@ def _constant(x: Any) -> int | None:
 def _add_terms(x: Any, factor: int, terms: dict[Hashable, int]) -> None:
     """Add ``factor * x`` to a sum of multiples of unknowns. Its constant has the key None."""
     if isinstance(x, Tensor):
-        tracer = current_tracer()
-        assert tracer is not None
-        x = tracer.node(x)
+        x = active_tracer().node(x)
     if x is None:
         return
     if (constant := _constant(x)) is not None:
         terms[None] += factor * constant
         return
-    family = getattr(x.target, "overloadpacket", None)
+    family = family_of(x)
     operands = [value(node) for node in x.all_input_nodes]
     if not all(isinstance(t, Tensor) and t.dtype in _INTEGERS and t.numel() == 1 for t in operands):
         terms[_expression(x)] += factor

@@ -24,9 +24,10 @@ from tremula._torch.tracing import (
     storage_id,
 )
 from tremula.errors import CaptureError, user_source
-from tremula.graph import tensors_in, value
+from tremula.graph import map_operands, tensors_in, value
 from tremula.ops.harmless import harmless
 from tremula.ops.primitives import primitives
+from tremula.ops.random_bits import is_random
 
 aten = torch.ops.aten
 MAX_TRIPS = 10_000
@@ -153,7 +154,7 @@ def _spelt(
     while (node := node.next).op == "call_function":
         op: Any = node.target
         if op is not operator.getitem:
-            written = mutated_arguments(op, *fx.map_arg((node.args, node.kwargs), value))
+            written = mutated_arguments(op, *map_operands(node, value))
             if _has_effects(op) or not own.issuperset(map(storage_id, written)):
                 return results, None
             read = {storage_id(x) for n in node.all_input_nodes for x in tensors_in(value(n))}
@@ -166,8 +167,7 @@ def _spelt(
 def _has_effects(op: Any) -> bool:
     pure = ("loop_start", "loop_end", "select", "batch_norm", "recurrence")
     if op.namespace == "aten":
-        attends = op is aten._scaled_dot_product_flash_attention_for_cpu.default
-        return torch.Tag.nondeterministic_seeded in op.tags and not attends
+        return is_random(op)
     return all(op is not getattr(primitives, name).default for name in pure)
 
 

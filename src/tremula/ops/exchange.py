@@ -4,26 +4,14 @@ import itertools
 
 from torch import Tensor, fx
 
-from tremula.ops.primitives import library, primitives
+from tremula.graph import family_of
+from tremula.ops.primitives import define, primitives
 from tremula.plan import Grouping
 
-_RESULT_LENGTHS = {
-    "all_reduce": lambda length, size: length,
-    "all_gather": lambda length, size: length * size,
-    "reduce_scatter": lambda length, size: length // size,
-}
-
-
-def _define(name: str) -> None:
-    def result(x: Tensor, size: int, stride: int, after: Tensor | None) -> Tensor:
-        return x.new_empty(_RESULT_LENGTHS[name](len(x), size), *x.shape[1:])
-
-    library.define(f"{name}(Tensor x, int size, int stride, Tensor? after) -> Tensor")
-    library.impl(name, result, "Meta")
-
-
-for _name in _RESULT_LENGTHS:
-    _define(_name)
+_SCHEMA = "(Tensor x, int size, int stride, Tensor? after) -> Tensor"
+define(f"all_reduce{_SCHEMA}", lambda x, *_: x.new_empty(x.shape))
+define(f"all_gather{_SCHEMA}", lambda x, size, *_: x.new_empty(len(x) * size, *x.shape[1:]))
+define(f"reduce_scatter{_SCHEMA}", lambda x, size, *_: x.new_empty(len(x) // size, *x.shape[1:]))
 
 
 def all_reduce(x: Tensor, ranks: Grouping) -> Tensor:
@@ -43,6 +31,6 @@ def reduce_scatter(x: Tensor, ranks: Grouping) -> Tensor:
 
 def keep_order(graph: fx.Graph) -> None:
     """Make each collective depend on the last, or a compiler might order them by rank."""
-    ours = {getattr(primitives, name).default for name in _RESULT_LENGTHS}
-    for last, node in itertools.pairwise(node for node in graph.nodes if node.target in ours):
+    ours = (primitives.all_reduce, primitives.all_gather, primitives.reduce_scatter)
+    for last, node in itertools.pairwise(node for node in graph.nodes if family_of(node) in ours):
         node.update_arg(3, last)

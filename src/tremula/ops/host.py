@@ -15,7 +15,7 @@ from tremula._torch.tracing import current_tracer, real_tensors
 from tremula.errors import InputError, user_source
 from tremula.graph import Spec
 from tremula.ops.control import guard
-from tremula.ops.primitives import library, primitives
+from tremula.ops.primitives import define, primitives
 
 HostFunction = Callable[..., Sequence[Tensor]]
 Result = TypeVar("Result")
@@ -106,6 +106,8 @@ def _run(inputs: list[Tensor], handle: Tensor, results: list[Tensor]) -> list[Te
     return [torch.empty_like(like).copy_(x) for like, x in zip(results, returned, strict=True)]
 
 
-library.define("host_call(Tensor[] inputs, Tensor function, Tensor[] results) -> Tensor[]")
-library.impl("host_call", _run, "CompositeExplicitAutograd")
-library.impl("host_call", lambda _, __, results: list(map(torch.empty_like, results)), "Meta")
+define(
+    "host_call(Tensor[] inputs, Tensor function, Tensor[] results) -> Tensor[]",
+    lambda _, __, results: list(map(torch.empty_like, results)),
+    _run,
+)

@@ -9,9 +9,17 @@ from torch import Tensor
 library = torch.library.Library("tremula", "DEF")
 
 
-def _define(schema: str, result: Callable[..., Any]) -> None:
-    """Declare an operator. ``result`` gives only the shapes and types of its results."""
-    library.impl(library.define(schema), result, "Meta")
+def define(
+    schema: str,
+    shapes: Callable[..., Any],
+    kernel: Callable[..., Any] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
+) -> None:
+    """Declare an operator. ``shapes`` gives only the shapes and types of its results."""
+    name = library.define(schema, tags=tags)
+    library.impl(name, shapes, "Meta")
+    if kernel is not None:
+        library.impl(name, kernel, "CompositeExplicitAutograd")
 
 
 def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,30 +28,30 @@ def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 # Normalises by the batch's own statistics; also returns its mean and biased variance.
-_define(
+define(
     "batch_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
     _batch_norm,
 )
 # Returns `values`; a gradient rule maps their gradients, and `captured`, to those of `inputs`.
-_define(
+define(
     "with_gradient(Tensor[] values, Tensor[] inputs, Tensor[] captured, int rule) -> Tensor[]",
     lambda values, *_: [torch.empty_like(tensor) for tensor in values],
 )
 # Returns x; its gradient becomes an output.
-_define("watch(Tensor x, int number) -> Tensor", lambda x, _: torch.empty_like(x))
-_define("sum_replicas(Tensor x, int size, int stride) -> Tensor", lambda x, *_: torch.empty_like(x))
-_define(
+define("watch(Tensor x, int number) -> Tensor", lambda x, _: torch.empty_like(x))
+define("sum_replicas(Tensor x, int size, int stride) -> Tensor", lambda x, *_: torch.empty_like(x))
+define(
     "gather_replicas(Tensor x, int size, int stride) -> Tensor",
     lambda x, size, _: x.new_empty(size, *x.shape),
 )
 # The row that has this replica's position in its group.
-_define("own_row(Tensor x, int size, int stride) -> Tensor", lambda x, *_: x.new_empty(x.shape[1:]))
+define("own_row(Tensor x, int size, int stride) -> Tensor", lambda x, *_: x.new_empty(x.shape[1:]))
 # The operand only gives the device.
-_define("replica_index(Tensor like) -> Tensor", lambda like: like.new_empty((), dtype=torch.int64))
+define("replica_index(Tensor like) -> Tensor", lambda like: like.new_empty((), dtype=torch.int64))
 # A loop's body lies between these two, so that transforms treat it as they do any other nodes.
 # The first gives a token, the carried values, and one row of each sequence. The second gives the
 # carried values after the last trip, and each item of all trips, stacked.
-_define(
+define(
     "loop_start(Tensor[] carried, Tensor[] sequences) -> Tensor[]",
     lambda carried, sequences: [
         sequences[0].new_empty(0),
@@ -51,7 +59,7 @@ _define(
         *(x.new_empty(x.shape[1:]) for x in sequences),
     ],
 )
-_define(
+define(
     "loop_end(Tensor token, Tensor[] carried, Tensor[] items, int trips) -> Tensor[]",
     lambda _, carried, items, trips: [
         *(x.new_empty(x.shape) for x in carried),
@@ -59,7 +67,7 @@ _define(
     ],
 )
 # One of two lists. What only the other needs may be left uncomputed.
-_define(
+define(
     "select(Tensor flag, Tensor[] then, Tensor[] otherwise) -> Tensor[]",
     lambda _, then, __: [x.new_empty(x.shape) for x in then],
 )

@@ -18,6 +18,14 @@ GRID = 2.0**-24
 _SMALLEST_HALF = 2.0**-24
 
 
+def is_random(op: object) -> bool:
+    # The attention kernel has the tag, but PyTorch chooses it only when there is no dropout.
+    return (
+        torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        and op is not torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    )
+
+
 def mix(x: Bits) -> Bits:
     """A bijection of 32-bit numbers in which each input bit affects every output bit."""
     x = (x ^ (x >> 16)) * MULTIPLIERS[0] & MASK

@@ -13,7 +13,7 @@ from tremula._torch.functional import RecordedFunction, transforms_are_active
 from tremula._torch.tracing import current_tracer, map_tensors
 from tremula.graph import at_least_float
 from tremula.ops.control import SHORT
-from tremula.ops.primitives import library, primitives
+from tremula.ops.primitives import define, primitives
 
 State = tuple[Tensor, ...]
 
@@ -98,12 +98,12 @@ def _shapes(given: Tensor, hidden: Tensor, memory: Tensor | None, *_: Any) -> li
     return [given.new_empty(len(given), *hidden.shape), *state]
 
 
-library.define(
+define(
     "recurrence(Tensor given, Tensor hidden, Tensor? memory, Tensor? lengths, Tensor weight, "
-    "Tensor? bias, Tensor? projection, str cell, bool reverse) -> Tensor[]"
+    "Tensor? bias, Tensor? projection, str cell, bool reverse) -> Tensor[]",
+    _shapes,
+    unrolled,
 )
-library.impl("recurrence", unrolled, "CompositeExplicitAutograd")
-library.impl("recurrence", _shapes, "Meta")
 RECURRENCE = primitives.recurrence.default
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from tremula.graph import new_bytes
+from tremula.graph import is_pointwise, new_bytes
 from tremula.transforms.routine import Routine
 
 _DISPATCH = {"cpu": 3e-6, "cuda": 8e-6}
@@ -54,9 +54,8 @@ def share_of_cores(beside: bool) -> tuple[int, int]:
     return workers, max(min(threads, cores - workers), 1) if beside else threads
 
 
-def _is_pointwise(node: fx.Node) -> bool:
-    cast = node.target is torch.ops.aten._to_copy.default
-    return cast or torch.Tag.pointwise in getattr(node.target, "tags", ())
+def _fuses(node: fx.Node) -> bool:
+    return is_pointwise(node) or node.target is torch.ops.aten._to_copy.default
 
 
 def estimate(runs: Mapping[Routine, int]) -> Costs:
@@ -67,12 +66,12 @@ def estimate(runs: Mapping[Routine, int]) -> Costs:
         for node in routine.for_direct.graph.nodes:
             size = new_bytes(node)
             passes = count * size / _BYTES_PER_SECOND[kind]
-            saving += count * _DISPATCH[kind] + (passes if _is_pointwise(node) else 0)
-            remainder += 0 if _is_pointwise(node) else passes
+            saving += count * _DISPATCH[kind] + (passes if _fuses(node) else 0)
+            remainder += 0 if _fuses(node) else passes
             if kind == "cpu" and size > _SHARED_BYTES:
                 threads = torch.get_num_threads()
         nodes = filter(new_bytes, routine.graph.nodes)
         wait += _COMPILE_ROUTINE
-        wait += sum(_COMPILE_POINTWISE if _is_pointwise(n) else _COMPILE_OTHER for n in nodes)
+        wait += sum(_COMPILE_POINTWISE if _fuses(n) else _COMPILE_OTHER for n in nodes)
     loss = 1 - share_of_cores(beside=True)[1] / threads if _cores() > 1 else 1
     return Costs(saving, remainder, wait, wait * max(loss, _LEAST_LOSS))

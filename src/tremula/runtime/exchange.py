@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tremula._torch import collectives
-from tremula.ops.exchange import library
+from tremula.ops import exchange  # noqa: F401 (it declares the operators)
+from tremula.ops.primitives import library
 from tremula.plan import Grouping
 from tremula.runtime import meeting, process_group, team
 

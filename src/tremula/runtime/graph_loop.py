@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tremula._torch import cuda
-from tremula.graph import Key
+from tremula.graph import Key, namespace_of
 from tremula.runtime.interrupts import DeferredInterrupt
 from tremula.transforms.layout import Life
 from tremula.transforms.schedule import If, walk
@@ -66,11 +66,11 @@ def graph_loop(step: Step, work: Work, call: Mapping[Key, Tensor]) -> "GraphLoop
 
 def suits_a_graph(step: Step) -> bool:
     """A graph has one GPU, and cannot branch, or call the host or another process."""
-    targets = (node.target for routine in step.runs for node in routine.graph.nodes)
+    spaces = (namespace_of(node) for routine in step.runs for node in routine.graph.nodes)
     return (
         [device.type for device in set(step.layout.devices)] == ["cuda"]
         and not any(isinstance(action, If) for action, _ in walk(step.schedule.body))
-        and all(getattr(target, "namespace", "aten") in _RECORDABLE for target in targets)
+        and all(space in _RECORDABLE for space in spaces)
     )
 
 

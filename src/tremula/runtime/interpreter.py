@@ -121,7 +121,7 @@ def with_strides(x: Tensor, spec: Spec) -> Tensor:
     """Routines have their arguments' strides built in."""
     if x.is_contiguous() if spec.strides is None else x.stride() == spec.strides:
         return x
-    wanted = spec.empty("meta").stride()
+    wanted = spec.stride()
     if all(a == b for a, b, size in zip(x.stride(), wanted, x.shape, strict=True) if size > 1):
         return x
     return spec.empty(x.device).copy_(x)

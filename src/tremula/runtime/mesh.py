@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tremula.errors import DeviceError, InputError, PlanError
 from tremula.graph import Key
-from tremula.plan import Grouping, Keep, Plan
+from tremula.plan import Keep, Plan
 from tremula.program import Program
 from tremula.runtime import exchange, process_group  # noqa: F401 (it registers the collectives)
 from tremula.runtime.team import Team
@@ -65,23 +65,19 @@ class Mesh:
         results = self.each(lambda rank: run(rank, [share[rank] for share in shares]))
         for index, x in enumerate(inputs):
             if Key("input", index) in program.graph.outputs:
-                groups = self._input_groups(index)
+                groups = self._plan.groups_of_input(index)
                 changed = torch.cat(shares[index], 1)[:, [*map(groups.index, sorted({*groups}))]]
                 x.detach().copy_(changed.view(x.shape))
         joined = results[0]  # What follows the outputs is the same in all ranks.
         for index in range(len(program.outputs)):
-            axis = 2 if not plan.outputs or plan.outputs[index].keep is Keep.ALL else 0
+            axis = 2 if plan.output_mode(index).keep is Keep.ALL else 0
             joined[index] = torch.cat(
                 [own[index].to(joined[index].device) for own in results], axis
             )
         return joined
 
-    def _input_groups(self, index: int) -> list[int]:
-        grouping = self._plan.input_groups[index] if self._plan.input_groups else Grouping()
-        return [*map(grouping.group_of, range(self._plan.replicas))]
-
     def _share_out(self, index: int, x: Tensor) -> list[Tensor]:
-        groups, spec = self._input_groups(index), self._program.inputs[index]
+        groups, spec = self._plan.groups_of_input(index), self._program.inputs[index]
         shape = torch.Size((self._plan.micro_batches, max(groups) + 1, *spec.shape))
         if x.numel() != shape.numel():
             raise InputError(

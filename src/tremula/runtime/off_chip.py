@@ -33,8 +33,8 @@ def allocate(slot: Slot) -> Tensor:
     """For a slot that is not mapped."""
     if not slot.off_chip:
         return slot.spec.empty(slot.device)
-    spec, strides = slot.spec, slot.spec.empty("meta").stride()
-    return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, pin_memory=True)
+    spec = slot.spec
+    return torch.empty_strided(spec.shape, spec.stride(), dtype=spec.dtype, pin_memory=True)
 
 
 def evict(mapped: Tensor) -> None:
@@ -58,7 +58,7 @@ def _mapped(specs: Sequence[Spec], folder: Path) -> list[Tensor]:
 
     def view(spec: Spec, offset: int) -> Tensor:
         flat = torch.frombuffer(memory, dtype=spec.dtype, count=max(spec.numel, 1), offset=offset)
-        return flat.as_strided(spec.shape, spec.empty("meta").stride())
+        return flat.as_strided(spec.shape, spec.stride())
 
     return list(map(view, specs, offsets))
 

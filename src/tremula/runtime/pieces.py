@@ -46,10 +46,6 @@ class Store:
         if (part := self.slots[key].part) and part.ranks > len(pieces):
             self.spread.setdefault((key, part, len(pieces)), len(self.spread))
 
-    def drop(self, key: Key) -> None:
-        for table in (self.slots, self.tensors, self._pieces):
-            table.pop(key, None)
-
     def put(self, key: Key, x: Tensor) -> None:
         for piece in self[key]:
             piece.ready().copy_(piece.slot.part.take(x) if piece.slot.part else x)
@@ -93,10 +89,9 @@ class Store:
 
     def abandon(self) -> None:
         """The State has gone. Keep only what another process may still ask for."""
-        for key in self.slots.keys() - {
-            key for key, *_ in self.spread if key.kind != "accumulator"
-        }:
-            self.drop(key)
+        wanted = {key for key, *_ in self.spread if key.kind != "accumulator"}
+        for key in self.slots.keys() - wanted:
+            del self.slots[key], self.tensors[key], self._pieces[key]
         self.leave_devices()
 
     def _stored(self, key: Key, part: Part) -> Tensor:

@@ -91,14 +91,6 @@ class State:
         slot = self.slots[key]
         return None if slot.part or slot.per_replica or slot.off_chip else self.tensors[key]
 
-    def forget(self, keys: Iterable[Key]) -> None:
-        """Let go of tensors that no executable will use again."""
-        for key in list(keys):
-            self._store.drop(key)
-            self._borrowed.pop(key, None)
-            self._settled.discard(key)
-        self.edition += 1
-
     # For the host
 
     def read(self, key: Key) -> Tensor:
@@ -139,10 +131,9 @@ class State:
 
     def given(self) -> Given:
         strides = {
-            key.name: Spec.of(torch.empty_like(spec.empty("meta"))).strides
+            key.name: (slot.whole or slot.spec).dense().strides
             for key in self._settled
-            if key.kind == "state" and not self.slots[key].per_replica
-            for spec in [self.slots[key].whole or self.slots[key].spec]
+            if key.kind == "state" and not (slot := self.slots[key]).per_replica
         }
         return Given(strides, frozenset(self.changing))
 

@@ -55,7 +55,7 @@ class Streams:
         self._outputs, self._results = [], []
         grid = (self._plan.iterations, self._plan.accumulation, self._plan.replicas)
         for index, spec in enumerate(program.outputs):
-            output, mode = stream(Key("output", index)), layout.output_mode(index)
+            output, mode = stream(Key("output", index)), self._plan.output_mode(index)
             zeroed = mode.keep is Keep.SUM or output.key not in used
             self._outputs.append((output, torch.zeros if zeroed else torch.empty))
             shape = (*grid, *spec.shape) if mode.keep is Keep.ALL else None

@@ -135,8 +135,7 @@ class SegmentPass:
             with self._builder.tracer.noting(Origin.SNAPSHOT):
                 x = x.clone()
         if key.kind == "input":
-            groups = map(self._layout.input_grouping(key.name).group_of, range(lanes.replicas))
-            return lanes.from_groups(x, [*groups])
+            return lanes.from_groups(x, self._layout.plan.groups_of_input(key.name))
         x = self._leaf(key, x)
         if key.name in program.groups:
             groups = map(program.groups[key.name].group_of, lanes.replica_ids)
@@ -167,9 +166,7 @@ class SegmentPass:
             if key.name not in self._layout.program.gradient_outputs:
                 self._store_output(key.name, result)
         elif key.kind == "input":
-            groups = list(
-                map(self._layout.input_grouping(key.name).group_of, range(lanes.replicas))
-            )
+            groups = self._layout.plan.groups_of_input(key.name)
             grid = lanes.to_grid(result)
             first_members = [grid[:, groups.index(group)] for group in sorted(set(groups))]
             builder.store(key, torch.stack(first_members, 1))
@@ -183,7 +180,7 @@ class SegmentPass:
             builder.store(key, last if own else last[0])
 
     def _store_output(self, index: int, result: Value) -> None:
-        key, keep = Key("output", index), self._layout.output_mode(index).keep
+        key, keep = Key("output", index), self._layout.plan.output_mode(index).keep
         grid = self._lanes.to_grid(result)
         if keep is Keep.SUM:
             total = self._builder.load(key)

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from tremula._torch.functional import functionalize
 from tremula._torch.nested import Nested
-from tremula._torch.tracing import DATA_DEPENDENT, Tracer, current_tracer
+from tremula._torch.tracing import DATA_DEPENDENT, Tracer, active_tracer
 from tremula.errors import CaptureError
 from tremula.graph import Graph, Key, Spec, add_copy, add_input, value
 from tremula.kernels.elementwise.storage import is_dense
@@ -29,8 +29,7 @@ class Call(Nested):
 
     def on(self, given: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         """Record a call. ``given`` need not have the graph's constants."""
-        tracer, graph = current_tracer(), self.graph
-        assert tracer is not None
+        tracer, graph = active_tracer(), self.graph
         constants = {key: tracer.constant(x) for key, x in graph.constants.items()}
         operands = [(constants if key in constants else given)[key] for key in graph.inputs]
         return dict(zip(graph.outputs, self(operands), strict=True))

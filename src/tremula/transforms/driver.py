@@ -13,7 +13,7 @@ from tremula.kernels.builds import require, with_builds_aside
 from tremula.kernels.elementwise import passes as elementwise
 from tremula.plan import Plan, Strategy, Tuning
 from tremula.program import Program
-from tremula.transforms import update
+from tremula.transforms import shard, update
 from tremula.transforms.autodiff import Crossing, SegmentPass
 from tremula.transforms.calls import Passes
 from tremula.transforms.checks import Check, add_checks, hoist_checks
@@ -151,7 +151,7 @@ def _trace_stages(
             gradients = passes.backward() if training else {}
         with tracer.active(gradients=False):
             if whole_step:
-                reduced = update.reduce(builder, gradients)
+                reduced = shard.reduce(gradients, layout.parts)
                 measures = update.measure(builder, reduced)
                 update.apply(builder, reduced, measures)
                 update.conclude(builder, measures)

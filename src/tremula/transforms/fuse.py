@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import Key, descendants, new_bytes, value
+from tremula.graph import Key, descendants, family_of, namespace_of, new_bytes, value
 from tremula.plan import Plan
 from tremula.program import Program
 from tremula.transforms.nesting import kept_inside
@@ -67,7 +67,7 @@ def _slope(program: Program, name: str) -> float | None:
         return None
     slopes: dict[Any, float] = {graph.inputs[key]: 1.0}
     for node in sorted(affected - set(slopes)):
-        rule = _AFFINE.get(getattr(node.target, "overloadpacket", None))
+        rule = _AFFINE.get(family_of(node))
         slope = rule(node, lambda argument: slopes.get(argument, 0.0)) if rule else None
         if slope is None:
             return None
@@ -100,7 +100,7 @@ def _activation_bytes(program: Program, training: bool) -> int:
     )
     # A gradient rule may be evaluated for each lane, even for an operand that they all share.
     for node in graph.nodes:
-        if getattr(node.target, "namespace", None) == "tremula" and node not in varying:
+        if namespace_of(node) == "tremula" and node not in varying:
             varying |= descendants([node])
     sizes = [new_bytes(node) + kept_inside(node, training) for node in varying]
     sizes += [value(n).numel() * value(n).itemsize for n in varying if n.op == "placeholder"]

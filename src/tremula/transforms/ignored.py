@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula._torch.functional import bind_arguments
 from tremula._torch.retracing import retrace_some
-from tremula.graph import Graph, ancestors, call, tensors_in, value
+from tremula.graph import Graph, ancestors, call, is_pointwise, tensors_in, value
+from tremula.kernels.rows import arguments
 from tremula.program import Program, note
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def _row_operands(node: fx.Node) -> list[Any]:
     """The operands of which each row makes only the same row of the result."""
     if node.target is operator.getitem:
         return [node.args[0]] if node.args[1] == 0 else []
-    a = bind_arguments(node.target, node.args, dict(node.kwargs))
+    a = arguments(node)
     if node.target in _PRODUCTS:
         return [x for x in node.args[-2:-1] if node.args.count(x) == 1]
     if node.target is aten.native_layer_norm.default:
@@ -44,8 +44,7 @@ def _row_operands(node: fx.Node) -> list[Any]:
         last = value(a["self"]).dim() - 1
         along_rows = a["dim"] in (-1, last, [-1], [last]) and a.get("keepdim", True)
         return [a["self"]] if along_rows else []
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return node.all_input_nodes if pointwise or node.target in _KEEP_ROWS else []
+    return node.all_input_nodes if is_pointwise(node) or node.target in _KEEP_ROWS else []
 
 
 def _tail(graph: Graph, loss: fx.Node) -> set[fx.Node]:
@@ -62,7 +61,7 @@ def _tail(graph: Graph, loss: fx.Node) -> set[fx.Node]:
 
 
 def _blanked(graph: Graph, loss: fx.Node) -> Graph:
-    scores, labels, _, _, ignored = bind_arguments(loss.target, loss.args, {}).values()
+    scores, labels, _, _, ignored = arguments(loss).values()
     if value(scores).dim() != 2 or _rows(scores) < _LEAST_ROWS:
         return graph
     tail, early = _tail(graph, loss), ancestors([labels])

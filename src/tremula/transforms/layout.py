@@ -10,7 +10,7 @@ from tremula import optim
 from tremula.errors import PlanError
 from tremula.graph import Key, Spec, at_least_float, descendants, is_view
 from tremula.optim.sgd import accumulates_into_velocity
-from tremula.plan import Gradients, Group, Grouping, Keep, Location, Output, Plan, PyTorch
+from tremula.plan import Gradients, Group, Grouping, Keep, Location, Plan, PyTorch
 from tremula.program import RANDOM, Program
 from tremula.transforms.coefficients import PER_STEP, STEADY, Coefficients
 from tremula.transforms.cut import Segment
@@ -112,12 +112,6 @@ class Layout:
                 return device
         return self.devices[0]
 
-    def input_grouping(self, index: int) -> Grouping:
-        return self.plan.input_groups[index] if self.plan.input_groups else Grouping()
-
-    def output_mode(self, index: int) -> Output:
-        return self.plan.outputs[index] if self.plan.outputs else Output()
-
     def group(self, name: str) -> Group:
         assert self.plan.optimizer is not None
         return self.plan.optimizer.groups[self.group_index[name]]
@@ -134,10 +128,10 @@ class Layout:
     def _add_streams(self) -> None:
         width, replicas = self.lanes.width, self.lanes.replicas
         for index, spec in enumerate(self.program.inputs):
-            shape = (width, self.input_grouping(index).count(replicas), *spec.shape)
+            shape = (width, self.plan.input_grouping(index).count(replicas), *spec.shape)
             self.add(Key("input", index), Spec(shape, spec.dtype), Life.CHUNK)
         for index, spec in enumerate(self.program.outputs):
-            key, keep = Key("output", index), self.output_mode(index).keep
+            key, keep = Key("output", index), self.plan.output_mode(index).keep
             if keep is Keep.ALL:
                 self.add(key, Spec((width, replicas, *spec.shape), spec.dtype), Life.CHUNK)
             else:

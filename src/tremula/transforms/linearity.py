@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tremula.graph import Graph, descendants, is_view
+from tremula.graph import Graph, descendants, family_of, is_view, namespace_of
 
 aten = torch.ops.aten
 
@@ -21,14 +21,14 @@ _LINEAR_IN: dict[Any, list[set[int]]] = {
 def _is_zero(operand: Any) -> bool:
     if not isinstance(operand, fx.Node):
         return operand == 0
-    family = getattr(operand.target, "overloadpacket", None)
+    family = family_of(operand)
     if family in (aten.full, aten.scalar_tensor):
         return _is_zero(operand.args[-1])
     return family in (aten.zeros, aten.zeros_like)
 
 
 def _keeps_linearity(node: fx.Node, varying: set[fx.Node]) -> bool:
-    family, args = getattr(node.target, "overloadpacket", None), node.args
+    family, args = family_of(node), node.args
     positions = {i for i, x in enumerate(args) if isinstance(x, fx.Node) and x in varying}
     if family in (aten.masked_fill, aten.index_put):
         return varying.intersection(node.all_input_nodes) == {args[0]} and _is_zero(args[2])
@@ -46,8 +46,6 @@ def is_linear(rule: Graph) -> bool:
         return False
     varying = descendants(node for key, node in rule.inputs.items() if key.kind == "gradient")
     return all(node in varying or _is_zero(node) for node in rule.outputs.values()) and all(
-        _keeps_linearity(node, varying)
-        if node in varying
-        else getattr(node.target, "namespace", "aten") == "aten"
+        _keeps_linearity(node, varying) if node in varying else namespace_of(node) == "aten"
         for node in rule.nodes
     )

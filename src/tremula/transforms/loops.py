@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tremula._torch.tracing import Tracer, current_tracer
+from tremula._torch.tracing import Tracer, active_tracer
 from tremula.graph import Graph, Key, Spec
 from tremula.kernels.elementwise.storage import is_dense
 from tremula.ops import recurrence
@@ -75,9 +75,7 @@ def _row(x: Tensor) -> Spec:
 
 
 def _traced(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Sequence[Spec]) -> Graph:
-    outer = current_tracer()
-    assert outer is not None
-    tracer = Tracer(outer.device)
+    tracer = Tracer(active_tracer().device)
     with tracer.active(gradients=False):
         results = function([tracer.input(Key("operand", i), s) for i, s in enumerate(specs)])
         return tracer.finish({Key("result", i): x for i, x in enumerate(results)})

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
 from tremula._torch.tracing import Tracer, argument_names
-from tremula.graph import Graph, Key, ancestors, call, descendants, value
+from tremula.graph import Graph, Key, ancestors, call, descendants, namespace_of, value
 from tremula.kernels import choice
 from tremula.kernels.choice import Chooser
 from tremula.kernels.elementwise.recomputation import recomputed
@@ -134,7 +134,7 @@ class Lowering:
             return [graph.inputs[key] for key, x in inputs.items() if quality(x)]
 
         # Our primitives may give each lane its own result, whatever their operands.
-        ours = [n for n in graph.nodes if getattr(n.target, "namespace", None) == "tremula"]
+        ours = [n for n in graph.nodes if namespace_of(n) == "tremula"]
         laned = [*having(lambda x: isinstance(x, Laned)), *ours] if self.lanes.count > 1 else []
         leaves = having(lambda x: unwrap(x).requires_grad)
         leaves += [node for node in ours if node.target is primitives.watch.default]

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
 from tremula._torch.retracing import retrace_some
-from tremula.graph import Graph, call, descendants, tensors_in, value
+from tremula.graph import Graph, call, descendants, is_pointwise, tensors_in, value
 from tremula.kernels.rows import arguments
 from tremula.program import Program
 
@@ -161,7 +161,7 @@ def _needs(node: fx.Node, window: Window) -> dict[str, Window] | None:
     axes: Axes = None
     if node.target in _RULES:
         axes = _RULES[node.target](node, arguments(node), axis)
-    elif node.target in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    elif node.target in _COPIES or is_pointwise(node):
         axes = _broadcast(node, axis) if isinstance(value(node), Tensor) else None
     if axes is None:
         return None

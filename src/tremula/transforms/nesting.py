@@ -9,7 +9,16 @@ import torch
 from torch import fx
 
 from tremula.errors import CaptureError
-from tremula.graph import Graph, Key, add_call, ancestors, descendants, new_bytes, value
+from tremula.graph import (
+    Graph,
+    Key,
+    add_call,
+    ancestors,
+    descendants,
+    namespace_of,
+    new_bytes,
+    value,
+)
 from tremula.ops import primitives
 from tremula.program import note
 from tremula.transforms.control import Branch, Loop
@@ -141,10 +150,8 @@ def _only_for(select: fx.Node, side: Sequence[fx.Node], kept: Collection[fx.Node
     """The nodes without effects that nothing needs but one side of ``select``, in order."""
     region = {select}
     for node in sorted(ancestors(side), reverse=True):
-        space = getattr(node.target, "namespace", "aten")
-        movable = (
-            space == "aten" or isinstance(node.target, Loop | Branch) or node.target is _SELECT
-        )
+        is_control = isinstance(node.target, Loop | Branch) or node.target is _SELECT
+        movable = is_control or namespace_of(node) == "aten"
         if node.op == "call_function" and movable and node not in kept:
             region.update([node] if region.issuperset(node.users) else [])
     # An operator with several results moves whole, or not at all.

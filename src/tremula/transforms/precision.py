@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tremula._torch.tracing import retrace
+from tremula._torch.retracing import retrace
 from tremula.graph import Graph, Spec, call, tensors_in, value
 from tremula.program import Program
 

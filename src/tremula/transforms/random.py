@@ -11,9 +11,9 @@ from torch import Tensor, fx
 
 from tremula._torch.functional import bind_arguments
 from tremula._torch.retracing import retrace_some
-from tremula._torch.tracing import current_tracer
+from tremula._torch.tracing import active_tracer
 from tremula.errors import CaptureError
-from tremula.graph import Graph, Key, Spec, call, tensors_in, value
+from tremula.graph import Graph, Key, Spec, call, family_of, tensors_in, value
 from tremula.ops import random_bits
 from tremula.ops.random_bits import GRID
 from tremula.program import RANDOM, Program, note
@@ -28,9 +28,8 @@ class _Draw:
         self._streams, self.shape, self.dtype = streams, result.shape, result.dtype
 
     def uniform(self, shape: Sequence[int] | None = None) -> Tensor:
-        tracer = current_tracer()
-        assert tracer is not None
-        key = random_bits.derive(tracer.input(RANDOM, Spec((), torch.int64)), next(self._streams))
+        seed = active_tracer().input(RANDOM, Spec((), torch.int64))
+        key = random_bits.derive(seed, next(self._streams))
         return random_bits.uniform(key, self.shape if shape is None else shape)
 
     def exponential(self, shape: Sequence[int] | None = None) -> Tensor:
@@ -138,11 +137,7 @@ def _parameter_check(op: Any, a: dict[str, Any]) -> tuple[Tensor, str] | None:
 
 
 def _is_random(node: fx.Node) -> bool:
-    # The attention kernel has the tag, but PyTorch chooses it only when there is no dropout.
-    return (
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        and node.target is not aten._scaled_dot_product_flash_attention_for_cpu.default
-    )
+    return random_bits.is_random(node.target)
 
 
 def own_random_numbers(program: Program) -> Program:
@@ -152,7 +147,7 @@ def own_random_numbers(program: Program) -> Program:
     def apply(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _is_random(node):
             return call(node, args, kwargs)
-        family = node.target.overloadpacket  # type: ignore[union-attr]
+        family = family_of(node)
         rule = _RULES.get(family)
         if rule is None:
             raise CaptureError(

@@ -54,11 +54,6 @@ def accumulate(builder: Builder, segment: int, gradients: Mapping[str, Tensor]) 
         builder.store_rounded(key, total)
 
 
-def reduce(builder: Builder, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Sum over the ranks: the gradient, or this rank's shard of it."""
-    return shard.reduce(gradients, builder.layout.parts)
-
-
 def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | None]:
     """The reduced gradients, from the accumulators."""
     layout, plan = builder.layout, builder.layout.plan
@@ -72,7 +67,7 @@ def accumulated(builder: Builder, names: Sequence[str]) -> dict[str, Tensor | No
                 reduced[name] = total
             else:
                 local[name] = total
-    return {**dict.fromkeys(names), **reduced, **reduce(builder, local)}
+    return {**dict.fromkeys(names), **reduced, **shard.reduce(local, layout.parts)}
 
 
 def _clear_accumulators(builder: Builder, names: Sequence[str]) -> None:

@@ -12,7 +12,18 @@ from torch import fx
 
 from tremula._torch.functional import bind_arguments
 from tremula._torch.retracing import retrace_some
-from tremula.graph import Graph, Key, ancestors, call, descendants, is_view, tensors_in, value
+from tremula.graph import (
+    Graph,
+    Key,
+    ancestors,
+    call,
+    descendants,
+    family_of,
+    is_view,
+    namespace_of,
+    tensors_in,
+    value,
+)
 from tremula.program import RANDOM, Program, note
 from tremula.transforms.checks.checker import COVERED_BY, PASSED, Check, Checker
 from tremula.transforms.checks.floats import FloatChecks
@@ -22,7 +33,7 @@ __all__ = ["PASSED", "Check", "add_checks", "hoist_checks"]
 
 
 def _rule_for(node: fx.Node) -> Rule | None:
-    return RULES.get(getattr(node.target, "overloadpacket", None))
+    return RULES.get(family_of(node))
 
 
 def add_checks(program: Program, floats: bool) -> tuple[Program, tuple[Check, ...]]:
@@ -68,7 +79,7 @@ def hoist_checks(program: Program) -> tuple[Program, Graph]:
     def is_cheap(node: fx.Node) -> bool:
         if node.op == "placeholder":
             return node not in unknown
-        if getattr(node.target, "namespace", "aten") != "aten":
+        if namespace_of(node) != "aten":
             return False
         floats = any(t.is_floating_point() for t in tensors_in(value(node)))
         return is_view(node) or not (floats and node in from_data)

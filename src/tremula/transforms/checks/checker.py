@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, fx
 
-from tremula._torch.tracing import Tracer, current_tracer
-from tremula.graph import Key, value
+from tremula._torch.tracing import active_tracer
+from tremula.graph import Key, family_of, value
 
 aten = torch.ops.aten
 PASSED = torch.iinfo(torch.int64).min
@@ -29,15 +29,9 @@ class Check:
     """It passes for certain if all of this input lies in this half-open range."""
 
 
-def _tracer() -> Tracer:
-    tracer = current_tracer()
-    assert tracer is not None
-    return tracer
-
-
 def _values_of(node: fx.Node) -> Hashable:
     """Equal for tensors that hold the same values, as each layer's ``edges[0][:, None]`` does."""
-    while getattr(node.target, "overloadpacket", None) in _SAME_VALUES:
+    while family_of(node) in _SAME_VALUES:
         node = node.all_input_nodes[0]
     return _spelling(node)
 
@@ -58,9 +52,9 @@ def _picks(node: fx.Node) -> bool:
 
 
 def _input_behind(node: fx.Node) -> Key | None:
-    while _picks(node) or getattr(node.target, "overloadpacket", None) in _SAME_VALUES:
+    while _picks(node) or family_of(node) in _SAME_VALUES:
         node = node.all_input_nodes[0]
-    inputs = _tracer().inputs.items()
+    inputs = active_tracer().inputs.items()
     return next((key for key, x in inputs if key.kind == "input" and x is value(node)), None)
 
 
@@ -82,7 +76,7 @@ class Checker:
     ) -> Tensor:
         if not index.numel():
             return index
-        shape, node = index.shape, _tracer().node(index)
+        shape, node = index.shape, active_tracer().node(index)
         subject = _values_of(node), low, size, ignored
         for axis in range(index.dim()):  # Check a broadcast index once.
             if index.stride(axis) == 0 and shape[axis] > 1:
@@ -96,7 +90,7 @@ class Checker:
             if (key := _input_behind(node)) is not None:
                 self.checks[-1] = replace(self.checks[-1], bounds=(key, low, size))
         safe = torch.where(good, index, max(low, 0))
-        _tracer().node(safe).meta[COVERED_BY] = self._ranges[subject]
+        active_tracer().node(safe).meta[COVERED_BY] = self._ranges[subject]
         return safe.expand(shape)
 
     def index(self, index: Tensor, size: int, negative: bool = False) -> Tensor:

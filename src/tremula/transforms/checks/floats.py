@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import tensors_in
+from tremula.graph import family_of, tensors_in
 from tremula.program import LOSS, Program
 from tremula.transforms.checks.checker import Checker
 
@@ -28,7 +28,7 @@ _PARTIAL = {
 
 
 def _may_fail(node: fx.Node) -> bool:
-    family = getattr(node.target, "overloadpacket", None)
+    family = family_of(node)
     if family in _DIVISIONS:
         return isinstance(node.args[1], fx.Node) or bool(node.args[1] == 0)
     if family is aten.pow:
@@ -63,7 +63,7 @@ class FloatChecks:
     def visit(self, node: fx.Node, operands: Any, result: Any) -> None:
         literals = [x for x in node.args if isinstance(x, float) and not math.isfinite(x)]
         self._admit(node, operands, literals)
-        if getattr(node.target, "overloadpacket", None) in _ORDERINGS:
+        if family_of(node) in _ORDERINGS:
             if (peak := _peak(operands)) is not None:
                 message = f"Floating point exception: {node.target} compared NaN. Check its data."
                 self._checker.require(~peak.isnan(), 0, message)
