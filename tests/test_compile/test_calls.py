@@ -171,6 +171,15 @@ def test_resize(shape):
     assert_close(strict(function)(batch()[0]), function(batch()[0]))
 
 
+def test_no_gradient_passes_through_a_normal_draw():
+    def script(compile):
+        net = Net(lambda net, out, y: F.mse_loss(out, y) + torch.normal(out, std=0 * out).sum())
+        compile(net, sgd(net))(*batch())
+        return net.state_dict()
+
+    both_ways(script)
+
+
 def test_a_view_cannot_grow():
     with pytest.raises(tremula.CaptureError, match=r"(?s)cannot resize_.*Make a new one.*x \+ 1"):
         strict(lambda x: (x + 1)[0].resize_(99).zero_())(batch()[0])

@@ -17,6 +17,7 @@ from poptorch._logging import logger
 from poptorch.enums import MeanReductionStrategy
 from poptorch.options import Options
 from tremula import plan
+from tremula._torch.eager import note_step
 from tremula.runtime.executable import Executable
 
 
@@ -172,7 +173,7 @@ class OptimizerBinding:
             raise
 
     def note_update(self) -> None:
-        self.optimizer._opt_called = True  # Or a scheduler warns that step() was never called.
+        note_step(self.optimizer)
         if self._stateful is not None:
             self._stateful.host_state_is_dirty = True
         elif (state := self._torch_state) is not None:

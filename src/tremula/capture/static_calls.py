@@ -18,7 +18,7 @@ from tremula._torch.modules import (
     called_by_recurrent_layers,
     operator_name,
 )
-from tremula._torch.tracing import is_fake
+from tremula._torch.tracing import is_fake, map_tensors
 from tremula.capture import assumptions, extensions, recurrent
 from tremula.capture.ctc import ctc_loss
 from tremula.capture.grouped_products import grouped_mm
@@ -146,9 +146,15 @@ class StaticCalls(TorchFunctionMode):
                 raise padded.refusal
 
 
+def _normal(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Our draw is ``mean + std * noise``, but PyTorch's passes no gradient to either."""
+    args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
+    return function(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def static_calls() -> Iterator[None]:
     """During a capture, calls mean exactly what they do in eager PyTorch."""
     current_recorder().mixes_types = False
-    with StaticCalls(HANDLERS, Subscripts(wrap_round=False)):
+    with StaticCalls({**HANDLERS, torch.normal: _normal}, Subscripts(wrap_round=False)):
         yield
