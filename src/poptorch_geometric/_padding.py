@@ -32,7 +32,10 @@ def counts(graphs: Sequence[Any], noun: str) -> dict[Any, list[int]]:
 
 
 def trimmed(graphs: Sequence[Any], noun: str, limits: Counts) -> list[Any]:
-    """With nodes or edges dropped at random. As far as it can, each graph keeps one."""
+    """With nodes or edges dropped at random. As far as it can, each graph keeps one.
+
+    A sampled neighbourhood keeps its seeds, which are its first ``batch_size`` nodes.
+    """
     masks: dict[Any, Sequence[Tensor]] = {}
     for kind, sizes in counts(graphs, noun).items():
         if sum(sizes) <= limits[kind]:
@@ -43,8 +46,12 @@ def trimmed(graphs: Sequence[Any], noun: str, limits: Counts) -> list[Any]:
                 f"graphs in the batch ({len(graphs)}), so some would be empty. Allow more nodes."
             )
         priority = torch.rand(sum(sizes))
-        for own in filter(len, priority.split(sizes)):
-            own[own.argmax()] += 1
+        for graph, own in zip(graphs, priority.split(sizes), strict=True):
+            seeds = stores(graph, noun)[kind].get("batch_size") if noun == "nodes" else None
+            if isinstance(seeds, int):
+                own[:seeds] += 1
+            if len(own):
+                own[own.argmax()] += 1
         kept = torch.zeros(len(priority), dtype=torch.bool)
         masks[kind] = kept.index_fill_(0, priority.topk(limits[kind]).indices, True).split(sizes)
     if not masks:

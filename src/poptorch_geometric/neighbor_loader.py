@@ -23,9 +23,8 @@ def _collate(sample: Any, pad: Callable[[Any], Any], seeds: list[int]) -> Any:
 
 def _padded(graph: Any, kind: str | None, pad: Callable[[Any], Any]) -> Any:
     """The seeds come first among their type's nodes. What describes them is not padded."""
-    about = {
-        name: (graph[kind] if kind else graph).pop(name) for name in ("batch_size", "input_id")
-    }
+    store = graph[kind] if kind else graph
+    about = {"batch_size": store["batch_size"], "input_id": store.pop("input_id")}
     batch = pad([graph])
     for name, x in about.items():
         (batch[kind] if kind else batch)[name] = x
@@ -59,8 +58,9 @@ class PyGFixedSizeNeighborLoader(torch.utils.data.DataLoader):
         )
         self.input_type = loader.input_data.input_type
         sizes = fixed_size_options or FixedSizeOptions.from_loader(loader)
+        unpadded = [*(exclude_keys or ()), "batch_size"]
         self.fixed_size_collater = pad = fixed_size_collater(
-            sizes, over_size_strategy, add_pad_masks, follow_batch, exclude_keys
+            sizes, over_size_strategy, add_pad_masks, follow_batch, unpadded
         )
         kwargs["collate_fn"] = collating_for(
             self, functools.partial(_collate, loader, pad), batch_size

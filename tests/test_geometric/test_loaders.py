@@ -60,6 +60,12 @@ def test_too_large_a_batch_is_refused_or_trimmed():
     assert {tuple(row) for row in batch.x[batch.nodes_mask].tolist()} <= originals
 
 
+def test_trimming_keeps_a_neighbourhoods_seeds():
+    sample = graph(40, 60).update({"batch_size": 5})
+    batch = FixedSizeCollater(FixedSizeOptions(8, 30), trim_nodes=True, trim_edges=True)([sample])
+    assert torch.equal(batch.x[:5], sample.x[:5])
+
+
 def test_packing_keeps_the_order_and_the_limits():
     data = [*graphs(20), graph(90, 4)]
     with pytest.raises(RuntimeError, match="single sample 20 with 90 nodes"):
