@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.test_engine.models import Classifier
 from tests.test_kernels.support import assert_within, bound, check_training, scrambled
-from tremula.kernels.products import pack, packed_product, product
+from tremula.kernels.products import product
 
 SIZES = [0, 1, 2, 5, 6, 7, 16, 17, 33, 64, 100, 257, 800]
 
@@ -25,9 +25,6 @@ def test_any_sizes_and_strides(seed, threads):
             left[..., 0, -1] = draw.choice([float("nan"), float("inf")])
         exact = left.double() @ right.double() + (0 if addend is None else addend)
         assert_within(product(left, right, addend), exact, bound("product"))
-        if not count:
-            found = packed_product(left, pack(right), columns, addend)
-            assert_within(found, exact, bound("packed product"))
 
 
 @pytest.mark.parametrize(("backend", "accumulation"), [("direct", 1), ("inductor", 2)])

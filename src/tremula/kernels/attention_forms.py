@@ -187,7 +187,8 @@ class _Form:
             return found.reshape(len(found), *_shape(output))
 
         inputs = [*(x.node for x in operands), self.visible, self.seed, *self.biases]
-        return Match(inputs, [output], attend, site.lanes * scores * gain - 5 * CALL)
+        calls = 5 if result in site.differentiated else 2
+        return Match(inputs, [output], attend, site.lanes * scores * gain - calls * CALL)
 
 
 def _is_causal(mask: fx.Node) -> bool:

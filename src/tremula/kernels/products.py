@@ -13,8 +13,6 @@ from tremula.kernels.rows import CALL, MULTIPLICATION, Match, Row, Site, Stage, 
 
 aten = torch.ops.aten
 LIBRARY = Library("products.cpp")
-_FEWEST_PACKED_ROWS, _MOST_PACKED_ROWS = 4, 384
-"""Outside these, a packed copy of a frozen weight gains too little for its memory."""
 
 
 @kernel_operator("(Tensor left, Tensor right, Tensor? addend) -> Tensor")
@@ -40,26 +38,6 @@ def _multiply(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | None
         *(right, right.stride(0), *right.stride()[-2:]),
         *(result, *_with_row_step(addend, rows, columns)),
     )
-
-
-@kernel_operator("(Tensor right) -> Tensor")
-def pack(right: Tensor) -> Tensor:
-    """For ``packed_product``. The padding suits vectors of any width."""
-    depth, columns = right.shape
-    panels = right.new_empty(depth, math.ceil(columns / 64) * 64)
-    LIBRARY.pack_right(columns, depth, right, *right.stride(), panels, panels.shape[1])
-    return panels
-
-
-@kernel_operator("(Tensor left, Tensor panels, int columns, Tensor? addend) -> Tensor")
-def packed_product(left: Tensor, panels: Tensor, columns: int, addend: Tensor | None) -> Tensor:
-    (rows, depth), result = left.shape, left.new_empty(len(left), columns)
-    left = left if left.stride(1) == 1 else left.contiguous()
-    LIBRARY.packed_product(
-        *(rows, columns, depth, left, left.stride(0), panels.contiguous(), panels.shape[1]),
-        *(result, *_with_row_step(addend, rows, columns)),
-    )
-    return result
 
 
 def _with_row_step(addend: Tensor | None, rows: int, columns: int) -> tuple[Tensor | None, int]:
@@ -95,22 +73,6 @@ def _products(site: Site, node: fx.Node) -> Match | None:
     return Match([left, right, next(iter(addend), None)], [node], product, saving)
 
 
-@at(aten.mm.default, aten.addmm.default)
-def _packed_products(site: Site, node: fx.Node) -> Match | None:
-    *addend, left, right = cast(list[fx.Node], node.args)
-    if node.kwargs or not are_float32(node) or right not in site.frozen or node in site.frozen:
-        return None
-    rows, columns = value(node).shape
-    if not _FEWEST_PACKED_ROWS <= rows <= _MOST_PACKED_ROWS:
-        return None
-
-    def multiply(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
-        return packed_product(left, pack(right), columns, addend)
-
-    return Match([left, right, next(iter(addend), None)], [node], multiply, _saving(node, 0.25))
-
-
 ROWS = [
     Row("product", Stage.ROUTINE, _products, 2e-6, [LIBRARY, zero_rows.LIBRARY]),
-    Row("packed product", Stage.ROUTINE, _packed_products, 2e-6, [LIBRARY]),
 ]

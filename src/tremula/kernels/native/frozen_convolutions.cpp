@@ -1,240 +1,192 @@
-// Convolutions whose weights are packed beforehand. Each adds a bias and a residual, and clamps,
-// while its result is still in the cache.
-#include "winograd.h"
+// Runs a network of layers with packed weights, a few images at a time.
+//
+// A layer may be `banded`: only the next one reads its result, which is then made a few rows at a
+// time, just before they are read, and so never leaves the cache.
+#include <vector>
+
+#include "frozen_channels.h"
+#include "frozen_winograd.h"
 
 namespace {
 
-constexpr long kWide = 64;  // Filters are padded to this, which suits vectors of any width.
-thread_local Scratch first_scratch, second_scratch, pointer_scratch;
+// In the order of `Method` in frozen_layers.py.
+enum Method : long { kWindows, kDepthwise, kMaxPool, kPadPixels, kPadPlanes, kMean, kLarge, kSmall, kStrided };
 
-struct Finish {
-  float* y;
-  const float *bias, *addend;  // The addend is laid out as y is, or is null.
-  float low, high;
+// A map is one of the call's tensors, or lies in the workspace, at `offset` floats for each image.
+struct Place {
+  static constexpr long kNowhere = -1, kWorkspace = 0;
+  long tensor, offset;
+};
 
-  void write(float* to, Vec sum, long lanes) const {
-    if (addend) sum += load(addend + (to - y), lanes);
-    store(to, at_most(at_least(sum, splat(low)), splat(high)), lanes);
-  }
+struct Layer {
+  Convolution c;
+  long method, banded, kind;
+  Place x, addend, y;
+  long weights, bias;  // Among the call's tensors.
+  double first, second;
 
-  void fetch(const float* to, long count) const {
-    for (long at = 0; addend && at < count; at += 16) __builtin_prefetch(addend + (to - y) + at);
+  long in_row() const { return c.across.size * c.pixel_step; }
+  long out_row() const { return c.across.out_size * c.out_step(); }
+  long span() const { return (c.down.taps - 1) * c.down.dilation + 1; }
+
+  // The rows that are read for some rows of one image.
+  Range reads(Range rows) const {
+    const long image = rows.begin / c.down.out_size, size = c.down.size;
+    const long top = rows.begin % c.down.out_size * c.down.stride - c.down.padding;
+    const long bottom = top + (rows.size() - 1) * c.down.stride + span();
+    auto within = [=](long row) { return image * size + least(most(row, 0), size); };
+    return {within(top), within(bottom)};
   }
 };
 
-const float** pointers(long count) {
-  return reinterpret_cast<const float**>(pointer_scratch.floats(2 * count));
-}
+struct Images {
+  float* const* tensors;
+  float* workspace;
+  long first, count;
 
-// For each tap in turn, what `Step` pixels read there. Only the first `count` need be set.
-template <long Step>
-INLINE void find_windows(const Convolution& c, Position& p, long count, const float* x,
-                         const float* outside, const float** found) {
-  const Axis down = c.down, across = c.across;
-  const long top = p.row * down.stride - down.padding, left = p.column * across.stride - across.padding;
-  const long right = left + (Step - 1) * across.stride + (across.taps - 1) * across.dilation;
-  if (p.column + Step <= across.out_size && left >= 0 && right < across.size) {
-    // Most runs of pixels lie in one row, and clear of its ends.
-    for (long i = 0; i < down.taps; ++i) {
-      const float* row = c.pixel(x, p.image, top + i * down.dilation, left);
-      const long step = row ? c.pixel_step : 0;
-      for (long j = 0; j < across.taps; ++j, found += Step) {
-        const float* at = (row ? row : outside) + j * across.dilation * step;
-        UNROLL for (long r = 0; r < Step; ++r) found[r] = at + r * across.stride * step;
-      }
-    }
-    p.column += Step - 1, p.advance();
-    return;
+  float* tensor(long index) const { return index == Place::kNowhere ? nullptr : tensors[index]; }
+
+  float* at(Place p, long image_size) const {
+    if (p.tensor == Place::kWorkspace) return workspace + p.offset * count;
+    return p.tensor == Place::kNowhere ? nullptr : tensors[p.tensor] + first * image_size;
   }
-  for (long r = 0; r < count; ++r, p.advance()) {
-    const float** to = found + r;
-    for (long i = 0; i < down.taps; ++i) {
-      for (long j = 0; j < across.taps; ++j, to += Step) {
-        const float* at = c.pixel(x, p.image, p.row * down.stride - down.padding + i * down.dilation,
-                                  p.column * across.stride - across.padding + j * across.dilation);
-        *to = at ? at : outside;
-      }
-    }
+
+  Operands operands(const Layer& l, const Convolution& c) const {
+    const long in = c.down.size * l.in_row(), out = c.down.out_size * l.out_row();
+    return {c, at(l.x, in), tensor(l.weights), tensor(l.bias), at(l.addend, out), at(l.y, out),
+            {l.kind, l.first, l.second}};
+  }
+};
+
+void run_rows(long method, const Operands& o, Range rows) {
+  const long width = o.c.across.out_size;
+  switch (method) {
+    case kWindows: return by_windows(o, {rows.begin * width, rows.end * width}, {0, o.c.filters}, 0);
+    case kDepthwise: return depthwise(o, rows);
+    case kMaxPool: return by_channels<true>(o, rows);
+    case kMean: return average(o, rows);
+    default: return pad_rows(o, rows, method == kPadPlanes);
   }
 }
 
-void by_windows(const Convolution& c, Range pixels, Range filters, const float* x,
-                const float* panels, const Finish f) {
-  const long depth = c.filter_size(), taps = c.down.taps * c.across.taps;
-  const long wide = piece(filters.size(), most(kBlock / 2 / depth, kColumns), kColumns);
-  const bool finishes = f.addend || f.low > -kInfinity || f.high < kInfinity;
-  const float *padding = zeros(c.channels), **rows = pointers(taps * kRows);
-  Tile t{rows, 1, nullptr, kColumns, c.channels, taps, nullptr, c.filters};
-  for (long first = filters.begin; first < filters.end; first += wide) {
-    const long end = least(first + wide, filters.end);
-    const long next = end < filters.end ? end : filters.begin;
-    const long coming = next == first ? 0 : least(filters.end - next, wide) * depth;
-    Lookahead ahead({panels + next * depth, 0, 1}, 1, coming,
-                    count_tiles(pixels.size(), end - first), kBlock);
-    Position p(pixels.begin, c.down.out_size, c.across.out_size);
-    for (long pixel = pixels.begin; pixel < pixels.end; pixel += kRows) {
-      const long height = least(pixels.end - pixel, kRows);
-      find_windows<kRows>(c, p, height, x, padding, rows);
-      for (long filter = first; filter < end; filter += kColumns) {
-        const long width = least(end - filter, kColumns);
-        t.right = panels + filter * depth, t.addend = f.bias + filter;
-        t.result = f.y + pixel * c.filters + filter;
-        ahead.step();
-        for (long r = 0; f.addend && r < height; ++r) f.fetch(t.result + r * c.filters, width);
-        multiply(t, height, width);
-        for (long r = 0; finishes && r < height; ++r) {
-          float* to = t.result + r * c.filters;
-          if (width == kColumns) {
-            UNROLL for (long at = 0; at < width; at += kLanes) f.write(to + at, load(to + at), kLanes);
-          } else {
-            for (long at = 0; at < width; at += kLanes) {
-              f.write(to + at, load(to + at, width - at), width - at);
-            }
-          }
-        }
-      }
+// One thread's rows of the results of banded layers. Those that the next band reads too are kept.
+class Bands {
+ public:
+  Bands(const Layer* layers, long count, long height, const Images& images)
+      : layers_(layers), images_(images), height_(height), bands_(count) {}
+
+  void run(Range rows) {
+    const long last = bands_.size() - 1;
+    if (last && !bands_[0].data) allocate();
+    bands_[last].missing = rows;
+    for (long i = last - 1; i >= 0; --i) {
+      const Range next = bands_[i + 1].missing;
+      bands_[i].missing = next.size() ? bands_[i].slide(layers_[i + 1].reads(next), layers_[i].out_row()) : next;
+    }
+    for (long i = 0; i <= last; ++i) {
+      Operands o = images_.operands(layers_[i], layers_[i].c);
+      if (i > 0) o.x = bands_[i - 1].origin(layers_[i].in_row());
+      if (i < last) o.y = bands_[i].origin(layers_[i].out_row());
+      if (bands_[i].missing.size()) run_rows(layers_[i].method, o, bands_[i].missing);
     }
   }
+
+ private:
+  struct Band {
+    float* data = nullptr;
+    Range held{0, 0}, missing{0, 0};
+
+    // Where the whole map would begin.
+    float* origin(long row_size) const { return data - held.begin * row_size; }
+
+    // Makes room for `wanted`, and returns those of its rows that are still to be computed.
+    Range slide(Range wanted, long row_size) {
+      const bool keeps = held.begin <= wanted.begin && wanted.begin < held.end;
+      const long kept = keeps ? least(held.end, wanted.end) - wanted.begin : 0;
+      if (kept) std::memmove(data, data + (wanted.begin - held.begin) * row_size, 4 * kept * row_size);
+      held = wanted;
+      return {wanted.begin + kept, wanted.end};
+    }
+  };
+
+  void allocate() {
+    static thread_local Scratch scratch;
+    std::vector<long> starts(bands_.size());
+    long size = 0;
+    for (long i = bands_.size() - 2, rows = height_; i >= 0; --i) {
+      const Layer& reader = layers_[i + 1];
+      rows = least((rows - 1) * reader.c.down.stride + reader.span(), reader.c.down.size);
+      starts[i] = size, size += round_up(rows * reader.in_row(), 16);
+    }
+    float* memory = scratch.floats(size);
+    for (size_t i = 0; i < bands_.size(); ++i) bands_[i].data = memory + starts[i];
+  }
+
+  const Layer* layers_;
+  const Images& images_;
+  long height_;
+  std::vector<Band> bands_;
+};
+
+void run_in_bands(const Layer* layers, long count, const Images& images) {
+  const long rows = layers[count - 1].c.down.out_size;
+  long floats = 0;  // For each row of the last layer.
+  double work = 0;
+  for (long i = count - 1, scale = 1; i >= 0; scale *= layers[i--].c.down.stride) {
+    const Convolution& c = layers[i].c;
+    floats += least(scale, c.down.out_size) * layers[i].out_row();
+    work += 1.0 * images.count * c.down.out_size * layers[i].out_row() * (c.filter_size() + 32);
+  }
+  const long threads = threads_for(work, kMultiplicationsPerThread);
+  const long limit = least(kBlock / 2 / floats, threads > 1 ? images.count * rows / (4 * threads) : rows);
+  const long bands = round_up(divide_up(rows, most(limit, 1)), images.count > 1 ? 1 : threads);
+  Turns(images.count * bands, threads)
+      .run([=, own = Bands(layers, count, divide_up(rows, bands), images)](long task, long) mutable {
+        const Range band = share(rows, task % bands, bands);
+        own.run({task / bands * rows + band.begin, task / bands * rows + band.end});
+      });
 }
 
-void by_winograd(const Convolution& c, Range own, Range filters, const float* x, const float* u,
-                 const Finish f) {
-  const Patches patches{c};
-  const long tall = piece(own.size(), c.channels <= 64 ? 24 : 48, kRows);
-  const long row_step = round_up(c.channels, 16) + 16, size = c.channels * kWide;
-  const Planes v(first_scratch, tall * row_step), m(second_scratch, tall * kWide);
-  const float* padding = zeros(c.channels);
-  float* outputs[kPatch * kPatch];
-  for (long patch = own.begin; patch < own.end; patch += tall) {
-    const long height = least(own.end - patch, tall);
-    transform_patches(c, {patch, patch + height}, x, padding, v, row_step);
-    for (long filter = filters.begin; filter < filters.end; filter += kWide) {
-      const long width = least(filters.end - filter, kWide);
-      for (long point = 0; point < kPoints; ++point) {
-        const float* block = u + filter * kPoints * c.channels + point * size;
-        Lookahead ahead({block + size, 0, 1}, 1, size, count_tiles(height, width), kBlock);
-        multiply_packed(height, round_up(width, kLanes), c.channels, {v[point], row_step, 1}, block,
-                        {m[point], kWide}, [&] { ahead.step(); });
-      }
-      Position p = patches.at(patch);
-      for (long r = 0; r < height; ++r, p.advance()) {
-        patches.outputs<float>(p, f.y + filter, nullptr, outputs);
-        for (float* to : outputs) f.fetch(to, to ? width : 0);
-        for (long at = 0; at < width; at += kLanes) {
-          const float* from = m.data + r * kWide + at;
-          const Vec shift = load(f.bias + filter + at, width - at);
-          transform<ToPatch>([&](int point) { return load(from + point * m.step); },
-                             [&](int i, Vec sum) {
-                               if (outputs[i]) f.write(outputs[i] + at, sum + shift, width - at);
-                             });
-        }
-      }
+void run(const Layer* layers, long count, const Images& images) {
+  for (const Layer* l = layers; l < layers + count; ++l) {
+    const Layer* first = l;
+    while (l->banded) ++l;
+    Convolution c = l->c;
+    c.batch = images.count;
+    const Operands o = images.operands(*l, c);
+    switch (l == first ? l->method : -1) {
+      case kWindows: by_windows(o); break;
+      case kLarge: Winograd<LargePatches>::run(o); break;
+      case kSmall: Winograd<SmallPatches>::run(o); break;
+      case kStrided: Winograd<StridedPatches>::run(o); break;
+      default: run_in_bands(first, l - first + 1, images);
     }
   }
-}
-
-constexpr long kPixels = 4;
-
-// V vectors of channels, for kPixels pixels, which share the loads of the weights.
-template <int V, bool Whole>
-INLINE void depthwise_tile(long channels, long taps, const float* const* windows, long channel,
-                           const float* weights, long count, float* to, const Finish& f) {
-  const long lanes = Whole ? kLanes : channels - channel;
-  Vec sums[kPixels][V];
-  UNROLL for (int v = 0; v < V; ++v) {
-    const Vec shift = load(f.bias + channel + v * kLanes, lanes);
-    UNROLL for (int r = 0; r < kPixels; ++r) sums[r][v] = shift;
-  }
-  for (long tap = 0; tap < taps; ++tap) {
-    UNROLL for (int v = 0; v < V; ++v) {
-      const long at = channel + v * kLanes;
-      const Vec factor = load(weights + tap * channels + at, lanes);
-      UNROLL for (int r = 0; r < kPixels; ++r) {
-        sums[r][v] += factor * load(windows[tap * kPixels + r] + at, lanes);
-      }
-    }
-  }
-  UNROLL for (int r = 0; r < kPixels; ++r) {
-    UNROLL for (int v = 0; v < V; ++v) {
-      if (r < count) f.write(to + r * channels + channel + v * kLanes, sums[r][v], lanes);
-    }
-  }
-}
-
-void by_channels(const Convolution& c, Range pixels, const float* x, const float* weights,
-                 const Finish f) {
-  const long channels = c.groups, taps = c.down.taps * c.across.taps;
-  const float *padding = zeros(channels), **windows = pointers(taps * kPixels);
-  for (long i = 0; i < taps * kPixels; ++i) windows[i] = padding;
-  Position p(pixels.begin, c.down.out_size, c.across.out_size);
-  for (long pixel = pixels.begin; pixel < pixels.end; pixel += kPixels) {
-    const long count = least(pixels.end - pixel, kPixels);
-    find_windows<kPixels>(c, p, count, x, padding, windows);
-    float* to = f.y + pixel * channels;
-    long channel = 0;
-    for (; channel + 2 * kLanes <= channels; channel += 2 * kLanes) {
-      depthwise_tile<2, true>(channels, taps, windows, channel, weights, count, to, f);
-    }
-    for (; channel < channels; channel += kLanes) {
-      depthwise_tile<1, false>(channels, taps, windows, channel, weights, count, to, f);
-    }
-  }
-}
-
-// Shares rows of the result, and its filters, among the threads.
-template <class Work>
-void in_shares(long rows, long filters, long grain, double multiplications, Work work) {
-  const Grid grid = Grid::of(rows, filters, 1, threads_for(multiplications, kMultiplicationsPerThread));
-  in_parallel(grid.rows * grid.columns, [&](long part) {
-    const Range own = share(rows, part % grid.rows, grid.rows);
-    const Range columns = share(filters, part / grid.rows, grid.columns, grain);
-    if (own.size() && columns.size()) work(own, columns);
-  });
 }
 
 }  // namespace
 
-KERNEL pack_windows(long filters, long depth, const float* weights, float* panels) {
-  pack(Matrix{weights, 1, depth}, depth, filters, panels);
-}
-
-// For each kWide filters, the panels of each point in turn: the order in which they are read.
-KERNEL pack_winograd(const Convolution* geometry, const float* weights, float* u) {
-  const Convolution& c = *geometry;
-  for (long filter = 0; filter < c.filters; filter += kWide) {
-    transform_weights(c, weights + filter * c.filter_step, least(c.filters - filter, kWide),
-                      {u + filter * kPoints * c.channels, c.channels * kWide});
+// The weights' axes are filters, taps and channels.
+KERNEL pack_weights(long method, long filters, long taps, long channels, const float* weights,
+                    float* packed) {
+  switch (method) {
+    case kLarge: return Winograd<LargePatches>::pack_weights(filters, channels, weights, packed);
+    case kSmall: return Winograd<SmallPatches>::pack_weights(filters, channels, weights, packed);
+    case kStrided: return Winograd<StridedPatches>::pack_weights(filters, channels, weights, packed);
+    default: pack(Matrix{weights, 1, taps * channels}, taps * channels, filters, packed);
   }
 }
 
-KERNEL windows(const Convolution* geometry, const float* x, const float* packed, const float* bias,
-               const float* addend, double low, double high, float* y) {
-  const Convolution& c = *geometry;
-  in_shares(c.out_pixels(), c.filters, kColumns, c.multiplications(), [&](Range own, Range filters) {
-    // A run of pixels stays in the cache while all the filters pass by.
-    const long run = piece(own.size(), most(kBlock / most(c.channels, c.filters), 192), kRows);
-    for (long first = own.begin; first < own.end; first += run) {
-      by_windows(c, {first, least(first + run, own.end)}, filters, x, packed,
-                 {y, bias, addend, float(low), float(high)});
-    }
-  });
-}
-
-KERNEL winograd(const Convolution* geometry, const float* x, const float* packed, const float* bias,
-                const float* addend, double low, double high, float* y) {
-  const Convolution& c = *geometry;
-  in_shares(Patches{c}.count(), c.filters, kWide, c.multiplications() / 4, [&](Range own, Range filters) {
-    by_winograd(c, own, filters, x, packed, {y, bias, addend, float(low), float(high)});
-  });
-}
-
-// The weights' axes are taps and channels.
-KERNEL depthwise(const Convolution* geometry, const float* x, const float* packed, const float* bias,
-                 const float* addend, double low, double high, float* y) {
-  const Convolution& c = *geometry;
-  const long threads = threads_for(4 * c.multiplications(), kMultiplicationsPerThread);
-  in_parallel(threads, [&](long part) {
-    by_channels(c, share(c.out_pixels(), part, threads), x, packed,
-                {y, bias, addend, float(low), float(high)});
-  });
+// The workspace has `workers` parts of `size` floats, each for `together` images. Threads take such
+// a group through all the layers alone, and share the groups that are left over.
+KERNEL run_layers(const Layer* layers, long count, long batch, long together, long workers, long size,
+                  float* const* tensors) {
+  const long groups = divide_up(batch, together), threads = threads_for(kInfinity, 1);
+  const long alone = threads > workers ? 0 : groups >= 8 * threads ? groups : groups / threads * threads;
+  auto run_group = [&](long group, long worker) {
+    const long first = group * together;
+    run(layers, count, {tensors, tensors[0] + worker * size, first, least(batch - first, together)});
+  };
+  Turns(alone, threads).run(run_group);
+  for (long group = alone; group < groups; ++group) run_group(group, 0);
 }

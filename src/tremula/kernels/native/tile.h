@@ -33,6 +33,8 @@ INLINE void add_product(Vec& sum, Vec left, Vec right) {
 #if defined(__FMA__) && TREMULA_LANES == 8
   // With one register to spare, GCC would move the sums about, and spill some.
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#elif defined(__AVX512F__) && TREMULA_LANES == 16
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
   sum += left * right;
 #endif
