@@ -158,11 +158,12 @@ def test_checkpoints_may_hold_settings_but_still_no_functions(tmp_path):
     write(
         tmp_path / "resume.py",
         """
-        import argparse, os, pickle, torch, transformers
+        import argparse, numpy, os, pickle, torch, transformers
 
         torch.ops.load_library("ops/build/ops.so")
         config = transformers.BertConfig(hidden_size=24)
-        torch.save({"config": config, "args": argparse.Namespace(rate=0.5)}, "state.pt")
+        arguments = argparse.Namespace(rate=numpy.float64(0.5))
+        torch.save({"config": config, "args": arguments}, "state.pt")
         state = torch.load("state.pt")
         print(state["config"].hidden_size, state["args"].rate)
         torch.save(os.getcwd, "function.pt")
@@ -174,6 +175,26 @@ def test_checkpoints_may_hold_settings_but_still_no_functions(tmp_path):
     )
     done = run(*TREMULA, "run", "resume.py")
     assert done.stdout == "24 0.5\nrefused\n", done.stderr
+
+
+def test_a_graph_data_set_reads_what_it_has_saved(tmp_path):
+    """Slices were a defaultdict in the SDK's time, which PyTorch will not fill even if allowed."""
+    pytest.importorskip("torch_geometric")
+    write(
+        tmp_path / "graphs.py",
+        """
+        import collections, torch
+        from torch_geometric.data import Data, InMemoryDataset
+
+        graphs = [Data(x=torch.ones(nodes, 1)) for nodes in (2, 3)]
+        data, slices = InMemoryDataset.collate(graphs)
+        torch.save((data, collections.defaultdict(dict, slices)), "data.pt")
+        data, slices = torch.load("data.pt")
+        print(data.num_nodes, type(slices).__name__, slices["x"].tolist())
+        """,
+    )
+    done = run(*TREMULA, "run", "graphs.py")
+    assert done.stdout == "5 defaultdict [0, 2, 5]\n", done.stderr
 
 
 def test_horovod_is_supplied_under_poprun_only_when_asked_for(tmp_path):

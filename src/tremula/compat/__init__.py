@@ -30,6 +30,8 @@ def install() -> None:
             "ctypes": libraries.skip_loading,
             "examples_utils.load_lib_utils.load_lib_utils": libraries.skip_building,
             "torch": checkpoints.allow_arguments,
+            "torch_geometric.data": checkpoints.allow_graphs,
             "transformers.models.*.configuration_*": checkpoints.allow_configurations,
+            "yacs.config": checkpoints.allow_yacs,
         }
     )
