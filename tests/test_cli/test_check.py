@@ -44,6 +44,10 @@ ops.matmul(popxl.Ir().main_graph.inputs[0], ops.collectives.replicated_all_gathe
 ops.matmull(x, x)  # unknown: popxl.ops.matmull. There is no such name here.
 popxl.transforms.merge_exchange()  # hint: popxl.transforms.merge_exchange
 
+def plan(op: popart._internal.ir.Op):
+    op.setConvOptions(op.getConvOptions())
+    op.getSource()  # unknown: popart._internal.ir.Op.getSource
+
 class Trainer:
     def cycles(self):
         self.model.my_own_method()
@@ -65,9 +69,40 @@ pt.custom_op([x], "Cube", domain="mine")  # needs a function: poptorch.custom_op
 def square(x): ...
 """  # noqa: E501
 
+SURROUNDINGS = """
+import ctypes, collections, numpy as np, torch
+import no_such_package.part  # missing: no_such_package. It is not installed.
+from no_such_package import again
+from torch._six import inf  # missing: torch._six. torch 2.
+from torch.nn.functional import relu
+import torch.utils.benchmark, helper
+from . import sibling
+try:
+    import an_optional_package
+except ImportError:
+    pass
+if torch.__version__ < "2":
+    torch.solve
 
-def test_each_name_is_found_on_its_line_and_nothing_runs(tremula, tmp_path):
-    lines = write(tmp_path / "train.py", PROGRAM).read_text().splitlines()
+np.zeros(2, np.float).sum()  # missing: numpy.float. numpy
+isinstance({}, collections.Mapping)  # missing: collections.Mapping. collections of Python 3.
+np.my_own = torch.Tensor.anything, torch.ops.anything, torch.backends.cudnn.benchmark
+ctypes.CDLL("libc.so.6")
+ctypes.cdll.LoadLibrary("./custom_ops.so")  # needs tremula run: ctypes.cdll.LoadLibrary
+torch.load("state.pt")["epoch"]  # needs tremula run: torch.load
+torch.load("state.pt", weights_only=True)
+
+def shadow(relu):
+    relu.anything
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "failing"), [(PROGRAM, 1), (SURROUNDINGS, 0)], ids=["the SDK", "other libraries"]
+)
+def test_each_name_is_found_on_its_line_and_nothing_runs(tremula, tmp_path, program, failing):
+    write(tmp_path / "helper.py", 'open("ran", "w")')
+    lines = write(tmp_path / "train.py", program).read_text().splitlines()
     expected = [
         f"train.py:{number}: {line.partition('  # ')[2]}"
         for number, line in enumerate(lines, 1)
@@ -76,7 +111,7 @@ def test_each_name_is_found_on_its_line_and_nothing_runs(tremula, tmp_path):
     status, text = tremula("check", "train.py")
     found = text.splitlines()[:-1]
     assert [line[: len(start)] for line, start in zip(found, expected, strict=False)] == expected
-    assert (status, len(found)) == (1, len(expected))
+    assert (status, len(found)) == (failing, len(expected))
     assert not (tmp_path / "ran").exists()
 
 

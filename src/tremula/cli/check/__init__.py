@@ -3,6 +3,7 @@
 import argparse
 import ast
 import collections
+import contextlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tremula.cli.check import surroundings
 from tremula.cli.check.names import FAILING, Kind
 from tremula.cli.check.scan import Finding, scan
 from tremula.errors import TremulaError
@@ -26,15 +28,20 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
     if not files:
         raise TremulaError("There are no .py or .ipynb files there. Name a program or its folder.")
     counts: collections.Counter[Kind] = collections.Counter()
-    unread = 0
+    unread, own_modules = 0, _own_modules(files)
+    missing: set[str] = set()
     for file in files:
         try:
-            findings = _read(file)
+            findings = _read(file, own_modules)
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
             print(f"{file}: cannot be read: {error}", file=sys.stderr)
             unread += 1
             continue
         for place, finding in findings:
+            if finding.kind is Kind.MISSING:  # One fix serves for all its uses.
+                if finding.name in missing:
+                    continue
+                missing.add(finding.name)
             if given.all or finding.kind is not Kind.DIFFERS:
                 counts[finding.kind] += 1
                 print(f"{file}:{place}: {finding.kind.value}: {finding.name}. {finding.note}")
@@ -59,7 +66,17 @@ def _sources(path: Path) -> Iterator[Path]:
         yield from (file for file in files if file.is_file())
 
 
-def _read(file: Path) -> list[tuple[str, Finding]]:
+def _own_modules(files: Sequence[Path]) -> set[str]:
+    """What lies beside the files or above them, where a program may well set its path."""
+    folders = {Path.cwd(), *(folder for file in files for folder in file.absolute().parents)}
+    own: set[str] = set()
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            own.update(name.partition(".")[0] for name in os.listdir(folder))
+    return own
+
+
+def _read(file: Path, own_modules: set[str]) -> list[tuple[str, Finding]]:
     """The findings, each with its line, or its cell and line in a notebook."""
     source: bytes | str = file.read_bytes()
     places: list[str] = []
@@ -68,7 +85,8 @@ def _read(file: Path) -> list[tuple[str, Finding]]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Old escape sequences, for instance, are not our business.
         tree = ast.parse(source, file.name)
-    return [(places[each.line - 1] if places else str(each.line), each) for each in scan(tree)]
+    found = sorted([*scan(tree), *surroundings.scan(tree, own_modules)], key=lambda each: each.line)
+    return [(places[each.line - 1] if places else str(each.line), each) for each in found]
 
 
 def _notebook(data: bytes | str) -> tuple[list[str], str]:

@@ -21,6 +21,7 @@ class Kind(enum.Enum):
     IMPOSSIBLE = "impossible"
     UNKNOWN = "unknown"
     OPERATOR = "needs a function"
+    MISSING = "missing"
     RUN = "needs tremula run"
     HINT = "hint"
     DIFFERS = "note"
@@ -168,5 +169,11 @@ def _may_exist(name: str, called: bool) -> bool:
         elif hasattr(owner, "__members__") or path.startswith(SESSION):
             return hasattr(owner, part)
         else:  # Instances have attributes that their class lacks, and executors have the model's.
-            return not called or path != name or path.startswith(_EXECUTOR) or hasattr(owner, part)
+            return not called or path != name or path.startswith(_EXECUTOR) or _offers(owner, part)
     return True
+
+
+def _offers(owner: Any, method: str) -> bool:
+    """What is annotated with a class may be of any class derived from it."""
+    derived = owner.__subclasses__() if isinstance(owner, type) else ()
+    return hasattr(owner, method) or any(_offers(kind, method) for kind in derived)
