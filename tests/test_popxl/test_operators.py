@@ -42,6 +42,12 @@ CASES = {
         (2, 3, 2),
     ),
     "layer_norm": (ops.layer_norm, lambda x, w, b: F.layer_norm(x, [4], w, b), (3, 4), (4,), (4,)),
+    "group_norm": (
+        lambda x, w, b: ops.group_norm(x, w, b, 2),
+        lambda x, w, b: F.group_norm(x, 2, w, b),
+        *((3, 4, 5), (4,), (4,)),
+    ),
+    "constants": (lambda x: x * 3.0 / 7.0, None, (3,)),
     "logsumexp": (lambda x: ops.logsumexp(x, 1), lambda x: x.logsumexp(1), (3, 4)),
     "concat": (lambda *xs: ops.concat(xs, 1), lambda *xs: torch.cat(xs, 1), (2, 1), (2, 3)),
     "gather": (lambda x: ops.gather(x, indices()), lambda x: x[INDICES], (4, 2)),
@@ -80,6 +86,15 @@ def test_results_and_gradients_match_pytorch(name):
         return site.outputs[0], *(found[x] for x in inputs)
 
     assert_close(evaluate(build, seed.numpy(), *arrays), [expected.detach(), *gradients])
+
+
+def test_the_gradient_takes_the_activations_that_poparts_does():
+    ir, specs = popxl.Ir(), [popxl.TensorSpec(s, popxl.float32) for s in ((3, 4), (4,), (4,))]
+    with ir.main_graph:
+        graph = ir.create_graph(lambda x, w, b: ops.layer_norm(x, w, b) * 2.0, *specs)
+        shapes = sorted(tensor.shape for tensor in popxl.transforms.autodiff(graph).inputs)
+    # The constant, two statistics, the weight; the gradient, x, and the product's input and result.
+    assert shapes == [(), (3,), (3,), *[(3, 4)] * 4, (4,)]
 
 
 def test_adam_matches_pytorch():

@@ -18,6 +18,11 @@ from tremula._torch.tracing import Tracer
 from tremula.graph import Key
 
 Gradients = dict[int, Tensor]
+_KEEP_EVERYTHING = ("Div", "Fmod", "Mul", "Pow")
+"""In PopART their gradients take both operands and the result, and programs count on those inputs.
+
+What no derivative reads is never stored.
+"""
 
 
 class Autodiff:
@@ -104,14 +109,9 @@ class _Backward:
 
     def _activation(self, tensor: Tensor) -> Tensor:
         if tensor not in self._activations:
-            graph, forward = self._graph, self._forward
-            if tensor.kind == "Const":
-                own = graph.add_constant(graph.new_id(tensor.name), tensor.info, tensor.data)
-            else:
-                own = self._input(tensor, Type.Fwd, tensor.name)
-                if tensor not in forward.inputs and tensor not in forward.outputs:
-                    forward.outputs.append(tensor)
-            self._activations[tensor] = own
+            self._activations[tensor] = self._input(tensor, Type.Fwd, tensor.name)
+            if tensor not in self._forward.inputs and tensor not in self._forward.outputs:
+                self._forward.outputs.append(tensor)
         return self._activations[tensor]
 
     def _through(self, op: Op, seeds: Gradients, wanted: list[int]) -> Gradients:
@@ -127,6 +127,9 @@ class _Backward:
             found = self._call_gradient(op, info, seeds)
             return {index: found[index] for index in wanted if index in found}
 
+        if op.opType() in _KEEP_EVERYTHING:
+            for tensor in (*op.getInputTensors(), *op.getOutputTensors()):
+                self._activation(tensor)
         if op.meaning.gradient:
             meaning, inputs, reached = op.meaning.gradient, [seeds[0]], wanted
         else:

@@ -1,6 +1,7 @@
 """Products, norms and softmax."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,39 @@ def softmax(t: Tensor, axis: int) -> Tensor:
     return emit("Softmax", function, {"t": t})
 
 
+class _Normalise(torch.autograd.Function):
+    """As in PopART, the gradient reads flat statistics, and does not read the bias."""
+
+    @staticmethod
+    def forward(context: Any, groups: int, eps: float, x: Any, weight: Any, bias: Any) -> Any:
+        if x.dim() == 2 and groups == 1:
+            context.sizes = None
+            y, *statistics = torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
+        else:
+            context.sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), groups
+            y, *statistics = torch.native_group_norm(
+                x.contiguous(), weight, bias, *context.sizes, eps
+            )
+        statistics = [each.flatten() for each in statistics]
+        context.save_for_backward(x, weight, *statistics)
+        context.mark_non_differentiable(*statistics)
+        return y, *statistics
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor, *_: torch.Tensor) -> Any:
+        (x, weight, *flat), wanted = context.saved_tensors, context.needs_input_grad[2:]
+        statistics = [each.view(len(x), -1) for each in flat]
+        if context.sizes is None:  # The weight stands in for the bias, whose shape alone matters.
+            found = torch.ops.aten.native_layer_norm_backward(
+                gradient, x, x.shape[1:], *statistics, weight, weight, wanted
+            )
+        else:
+            found = torch.ops.aten.native_group_norm_backward(
+                gradient.contiguous(), x.contiguous(), *statistics, weight, *context.sizes, wanted
+            )
+        return None, None, *found
+
+
 def group_norm(
     t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5
 ) -> Tensor:
@@ -62,11 +96,8 @@ def group_norm(
 
     def function(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, ...]:
         w, b = (y.flatten().to(x.dtype) if y.dim() != 1 else y.to(x.dtype) for y in (w, b))
-        if x.dim() == 2 and num_groups == 1:
-            return torch.native_layer_norm(x, x.shape[1:], w, b, eps)
-        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), num_groups
-        normal, *statistics = torch.native_group_norm(x.contiguous(), w, b, *sizes, eps)
-        if options.groupNormStridedChannelGrouping:
+        normal, *statistics = _Normalise.apply(num_groups, eps, x, w, b)
+        if options.groupNormStridedChannelGrouping and num_groups > 1:
             normal = strided_group_norm(x, num_groups, w, b, eps)
         return normal, *statistics
 
