@@ -137,6 +137,22 @@ def test_a_remote_variable_is_written_and_read_by_the_host():
     assert_close([session.get_tensor_data(w)], [(start + 1) * 4])
 
 
+def test_a_run_reads_variables_as_they_were_before_it_overwrites_them(loops):
+    ir, x, y = popxl.Ir(), normal(2, 2), normal(2, 2, seed=1)
+    with ir.main_graph, popxl.in_sequence():
+        first, second = popxl.variable(x), popxl.variable(y)
+        old = first.T
+        ops.var_updates.copy_var_update_(first, second)
+        ops.var_updates.copy_var_update_(second, old)
+        (total,) = ops.repeat(ir.create_graph(ops.add, old, first), TRIPS, old, first)
+        outputs = store(old), store(total)
+    with popxl.Session(ir, "ipu_model") as session:
+        for _ in range(3):
+            assert_close(map(session.run().get, outputs), [x.T, x.T + TRIPS * y])
+            x, y = y, x.T
+    assert_close(session.get_tensors_data([first, second]).values(), [x, y])
+
+
 def test_stochastic_rounding_keeps_updates_that_are_too_small_for_float16():
     ir = popxl.Ir()
     ir._pb_ir.getSessionOptions().enableStochasticRounding = True

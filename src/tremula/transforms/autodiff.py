@@ -131,7 +131,8 @@ class SegmentPass:
         x = self._builder.load(key) if key.kind == "input" else self._state[key.name]
         if key.kind == "state" and key.name in self._slopes:
             return torch.zeros_like(x[0])  # Leaves the update's constant term.
-        if key in program.graph.outputs:
+        training = self._layout.plan.optimizer is not None
+        if key in program.graph.outputs and (training or key.kind == "input"):
             with self._builder.tracer.noting(Origin.SNAPSHOT):
                 x = x.clone()
         if key.kind == "input":

@@ -74,6 +74,8 @@ def _free_nodes(graph: Graph, sparse_rows: bool) -> set[fx.Node]:
             dense = node.target is operator.getitem or all(map(is_dense, tensors_in(value(node))))
             if node.args[0] in free or not dense:
                 free.add(node)
+            if node.args[0] in weights:
+                weights.add(node)
     return free.difference(graph.inputs.values())
 
 
