@@ -14,6 +14,7 @@ from tremula.kernels import (
     recurrent,
     row_updates,
     small_maps,
+    totals,
     widening,
 )
 from tremula.kernels.chains import rows as chains
@@ -22,6 +23,7 @@ from tremula.kernels.rows import Row
 
 ROWS: list[Row] = [
     *widening.ROWS,
+    *totals.ROWS,
     *products.ROWS,
     *packed_products.ROWS,
     *product_forms.ROWS,

@@ -30,7 +30,7 @@ class Stage(enum.Enum):
     FORWARD = enum.auto()
     """In the forward graph of one micro-batch, for a row that brings its own backward pass."""
     TYPES = enum.auto()
-    """In a routine, for a row that changes the types in which other rows will compute."""
+    """In a routine, for a row that changes the types or forms in which other rows will compute."""
     ROUTINE = enum.auto()
     """In a routine, which holds both passes of all lanes, and the update."""
     FUSION = enum.auto()
