@@ -7,6 +7,7 @@ import argparse
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from benchmarks import (
     frameworks,
     memory,
     output,
+    popxl_bert,
     processes,
     quick,
     scaling,
@@ -26,12 +28,13 @@ from benchmarks.sides import RECIPES
 from benchmarks.speed import Race, Settings
 from benchmarks.workloads import REAL, SMALL, WORKLOADS
 
-_STUDIES = {
+_STUDIES: dict[str, Callable[..., str]] = {
     "memory": memory.study,
     "distributed": distributed.study,
     "scaling": scaling.study,
     "start": start.study,
     "frameworks": frameworks.study,
+    "popxl": popxl_bert.study,
 }
 _GROUPS = {"real": REAL, "small": SMALL}
 
@@ -63,7 +66,10 @@ def _arguments() -> argparse.Namespace:
         "--results", type=Path, help="write results.md and results.json in this folder as they come"
     )
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG or PNG file")
+    parser.add_argument("--examples", type=Path, help="a clone of graphcore/examples, for popxl")
     args = parser.parse_args()
+    if args.examples and not (args.examples / popxl_bert.FOLDER).is_dir():
+        parser.error(f"--examples has no {popxl_bert.FOLDER}: it is no clone of graphcore/examples")
     if unknown := [name for name in args.work if name not in names]:
         parser.error(f"unknown work {', '.join(unknown)}: choose from {', '.join(names)}")
     if args.rounds < 1:
@@ -90,11 +96,14 @@ def _sides(name: str, args: argparse.Namespace) -> list[str]:
 
 
 def _measure(name: str, args: argparse.Namespace, caches: Path, report: output.Report) -> None:
+    if name == "popxl" and not args.examples:
+        return report.add_note(name, "skipped, because --examples does not give Graphcore's BERT")
     if name in _STUDIES:
+        given = [args.examples.absolute()] if name == "popxl" else []
         # The studies of compile times need empty caches.
         with tempfile.TemporaryDirectory() as empty:
             folder = Path(empty) if name in ("scaling", "start") else caches / name
-            return report.add_text(name, _STUDIES[name](folder, args.rounds))
+            return report.add_text(name, _STUDIES[name](folder, args.rounds, *given))
     if obstacle := WORKLOADS[name].obstacle(args.device):
         return report.add_note(name, f"skipped, because {obstacle}")
     if not (sides := _sides(name, args)):

@@ -1,43 +1,54 @@
 """Graphcore's PopXL BERT, unedited, beside the same model in eager PyTorch.
 
-    tremula run -m benchmarks.popxl_bert EXAMPLES
-
-EXAMPLES is a clone of graphcore/examples. popxl_addons and the application's other imports must be
-installed. Both sides fine-tune on random SQuAD batches, in float32, with dropout and AdamW, and
-take turns. The application recomputes each layer in the backward pass, and PyTorch does not.
+popxl_addons and the application's other imports must be installed. Both sides fine-tune on random
+SQuAD batches, in float32, with dropout and AdamW, and take turns. The application recomputes each
+layer in the backward pass, and PyTorch does not.
 """
 
-import argparse
 import importlib
+import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
-import popxl
-from benchmarks.output import spread, table
+from benchmarks import output, processes
+from benchmarks.profile import seconds_of
+from tremula import compat
 
+FOLDER = "nlp/bert/popxl"
+"""In a clone of graphcore/examples."""
+_LAYERS, _TOKENS, _BATCH, _MICRO_BATCH = 4, 128, 8, 2
 _REPLICAS = 2
 """The fewest that the application accepts."""
 
 
-def _configuration(args: argparse.Namespace) -> Any:
+def _configuration(layers: int) -> Any:
+    import popxl
+
     config = importlib.import_module("config").BertConfig()
     model, execution = config.model, config.execution
-    model.layers, model.sequence_length, model.dtype = args.layers, args.tokens, popxl.float32
+    model.layers, model.sequence_length, model.dtype = layers, _TOKENS, popxl.float32
     model.hidden_size, model.attention.heads, model.dropout_prob = 768, 12, 0.1
-    execution.micro_batch_size, execution.data_parallel = args.micro_batch, _REPLICAS
-    config.training.global_batch_size = args.batch
+    execution.micro_batch_size, execution.data_parallel = _MICRO_BATCH, _REPLICAS
+    config.training.global_batch_size = _BATCH
     return config
 
 
-def _application(config: Any) -> Callable[[], object]:
-    session = importlib.import_module("squad_training").squad_training_phased(config).__enter__()
+def _truncated_normal(low: float, high: float, loc: float, scale: float, size: Any) -> np.ndarray:
+    """SciPy takes minutes over the initial weights, which matter to no timing."""
+    return torch.randn(size).clamp(low, high).numpy() * scale + loc
+
+
+def _application(config: Any) -> Callable[[], Any]:
+    with mock.patch("scipy.stats.truncnorm.rvs", _truncated_normal):
+        session = importlib.import_module("squad_training").squad_training_phased(config)
+    session.__enter__()
     random, streams = np.random.default_rng(0), session.inputs
     limits = {
         streams.words: (0, config.model.embedding.vocab_size),
@@ -52,7 +63,7 @@ def _application(config: Any) -> Callable[[], object]:
     return lambda: session.run(inputs)[session.outputs.loss].mean()
 
 
-def _eager(config: Any) -> Callable[[], object]:
+def _eager(config: Any) -> Callable[[], Any]:
     import transformers
 
     sizes, rows = config.model, config.execution.micro_batch_size * _REPLICAS
@@ -79,34 +90,26 @@ def _eager(config: Any) -> Callable[[], object]:
     return step
 
 
-def _seconds(step: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    if not np.isfinite(float(step())):
-        raise SystemExit("The loss is not finite.")
-    return time.perf_counter() - start
+class Job:
+    def run(self, application: Path, rounds: int) -> list[list[float]]:
+        """The seconds of the application's steps, and of PyTorch's, without the first."""
+        sys.path.insert(0, str(application))
+        config = _configuration(_LAYERS)
+        steps = _application(config), _eager(config)
+        if not all(np.isfinite(float(step())) for step in steps):
+            raise ArithmeticError("The loss is not finite.")
+        turns = [[*map(seconds_of, steps)] for _ in range(rounds)]
+        return [*map(list, zip(*turns, strict=True))]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("tremula run -m benchmarks.popxl_bert", description=__doc__)
-    parser.add_argument("examples", type=Path)
-    for name, default in {"layers": 12, "tokens": 128, "micro-batch": 2, "batch": 8}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="(%(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="timings of each (%(default)s)")
-    args = parser.parse_args()
-    if not (folder := args.examples / "nlp/bert/popxl").is_dir():
-        parser.error(f"{args.examples} has no nlp/bert/popxl")
-    sys.path.insert(0, str(folder))
-
-    config = _configuration(args)
-    sides = {"Tremula, PopXL": _application(config), "PyTorch, eager": _eager(config)}
-    rounds = [[*map(_seconds, sides.values())] for _ in range(1 + args.rounds)][1:]
+def study(folder: Path, rounds: int, examples: Path) -> str:
+    environment = processes.cache_environment(folder) | compat.variables(os.environ)
+    with processes.Remote(environment | {"TREMULA_BACKEND": "direct"}, Job) as job:
+        times = job.ask("run", examples / FOLDER, rounds)
+    medians = [*map(statistics.median, times)]
     rows = [
-        (name, f"{statistics.median(seconds):.2f}", spread(seconds))
-        for name, seconds in zip(sides, zip(*rounds, strict=True), strict=True)
+        (side, output.milliseconds(median), output.spread(seconds), f"{medians[1] / median:.2f}x")
+        for side, median, seconds in zip(("Tremula", "eager"), medians, times, strict=True)
     ]
-    title = f"BERT of {args.layers} layers, {args.tokens} tokens, batch {args.batch}"
-    print(table(title, ("Side", "Seconds a step", "Spread"), rows))
-
-
-if __name__ == "__main__":
-    main()
+    title = f"PopXL: BERT of {_LAYERS} layers, {_TOKENS} tokens, batch {_BATCH}"
+    return output.table(title, ("side", "ms a step", "spread", "speed-up"), rows)

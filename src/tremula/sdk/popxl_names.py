@@ -17,12 +17,7 @@ _DIFFERENCES = {
     "ops.dropout ops.shaped_dropout ops.random_normal ops.random_uniform": (
         "A seed gives other numbers than on an IPU."
     ),
-    "ops.average_pool ops.max_pool": "out_pads and in_dilations are not implemented.",
-    "ops.roi_align": "The sampling ratio must be positive.",
-    "ops.conditional ops.conditional_with_info": "A branch cannot change its caller's tensors.",
-    "transforms.autodiff": (
-        "It keeps other activations than PopART, and refuses repeat and in-place operators."
-    ),
+    "transforms.autodiff": "It may keep other activations than PopART. Use inputs_dict.",
 }
 
 ENTRIES: tuple[Entry, ...] = (
