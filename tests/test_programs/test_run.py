@@ -197,6 +197,27 @@ def test_a_graph_data_set_reads_what_it_has_saved(tmp_path):
     assert done.stdout == "5 defaultdict [0, 2, 5]\n", done.stderr
 
 
+def test_a_sampler_may_pass_its_data_source_on(tmp_path):
+    write(
+        tmp_path / "sample.py",
+        """
+        from torch.utils.data import DataLoader, Sampler
+
+        class Backwards(Sampler):
+            def __init__(self, data):
+                super().__init__(data)
+                self.count = len(data)
+
+            def __iter__(self):
+                return reversed(range(self.count))
+
+        print(*DataLoader("abc", None, sampler=Backwards("abc")))
+        """,
+    )
+    done = run(*TREMULA, "run", "sample.py")
+    assert done.stdout == "c b a\n", done.stderr
+
+
 def test_horovod_is_supplied_under_poprun_only_when_asked_for(tmp_path):
     write(
         tmp_path / "sum.py",

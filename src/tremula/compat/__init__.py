@@ -19,7 +19,7 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def install() -> None:
     """Change this process. Nothing heavy is imported: each change waits for its module."""
-    from tremula.compat import checkpoints, extensions, imports, libraries, old_python
+    from tremula.compat import checkpoints, extensions, imports, libraries, old_python, old_torch
 
     libraries.pretend_built()
     extensions.supply()
@@ -30,6 +30,7 @@ def install() -> None:
             "ctypes": libraries.skip_loading,
             "examples_utils.load_lib_utils.load_lib_utils": libraries.skip_building,
             "torch": checkpoints.allow_arguments,
+            "torch.utils.data.sampler": old_torch.allow_data_source,
             "torch_geometric.data": checkpoints.allow_graphs,
             "transformers.models.*.configuration_*": checkpoints.allow_configurations,
             "yacs.config": checkpoints.allow_yacs,
