@@ -9,6 +9,7 @@ from torch import nn
 
 import poptorch
 from tests.test_kernels.support import assert_within, bound, check_training, scrambled
+from tremula.kernels.edge_filters import ACTIVATIONS, FilteredMessages
 from tremula.kernels.messages import EdgeSoftmax, Messages
 
 
@@ -73,6 +74,33 @@ def test_softmax(seed, threads):
     )
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_edge_filters(seed, threads):
+    draw = random.Random(seed)
+    sources, targets, edges = (
+        draw.randint(1, 90),
+        draw.randint(1, 90),
+        draw.choice([0, 7, 900, 900]),
+    )
+    k, h, d = (draw.choice([1, 5, 16, 67]) for _ in range(3))
+    ends = torch.randint(sources, (edges,)), torch.randint(targets, (edges, 2))[:, 0]
+    shapes = [(sources, d), (edges, k), (k, h), (h, d), (h,), (d,), (edges,)]
+    operands = [torch.randn(shape) for shape in shapes[: draw.randint(4, 7)]]
+    if seed % 5 == 4 and edges:
+        operands[0][ends[0][0], 0] = math.nan
+
+    def kernel(x, features, first, second, bias=None, last=None, scales=None):
+        tensors = features, first, bias, second, last, scales, x
+        return FilteredMessages.apply(*ends, targets, seed % 4, -0.5, *tensors)
+
+    def reference(x, features, first, second, bias=0, last=0, scales=None):
+        filters = (ACTIVATIONS[seed % 4](features @ first + bias) - 0.5) @ second + last
+        filters = filters if scales is None else filters * scales[:, None]
+        return scatter(x[ends[0]] * filters, ends[1], targets)
+
+    compare(kernel, reference, operands, draw, "edge filter")
+
+
 def attending(x, s, t, scores):
     return scatter(softmax(scores, t, len(x)).unsqueeze(-1) * x.index_select(0, s), t, len(x))
 
@@ -123,6 +151,42 @@ def test_layers(layer, rows, backend):
         inputs = torch.randn(9 * count, 5), edges, torch.randn(40 * count, 2)
         summary = check_training(Network(layer), inputs, rows, count, backend)
         assert rows == {"message passing", "softmax over neighbours"} & summary.kernels.keys()
+
+
+class Filtered(nn.Module):
+    def __init__(self, activation, scaled, bias):
+        super().__init__()
+        self.rows, self.edges, self.scaled = nn.Linear(5, 12), nn.Linear(2, 3), scaled
+        self.first, self.second = nn.Linear(3, 7, bias), nn.Linear(7, 12, bias)
+        self.activation = activation
+
+    def forward(self, x, edges, features):
+        features = self.edges(features)
+        filters = self.second(self.activation(self.first(features)))
+        filters = features[:, :1].cos() * filters if self.scaled else filters
+        result = scatter(self.rows(x).index_select(0, edges[0]) * filters, edges[1], len(x))
+        return poptorch.identity_loss((result - 1).square(), "mean")
+
+
+@pytest.mark.parametrize(
+    ("activation", "scaled", "bias", "row"),
+    [
+        (lambda x: nn.functional.softplus(x) - 0.7, True, True, "edge filter"),
+        (nn.SiLU(), False, False, "edge filter"),
+        (nn.Tanh(), True, False, "edge filter"),
+        (nn.ReLU(), False, True, "edge filter"),
+        (nn.Softplus(beta=2), True, True, "message passing"),
+    ],
+)
+def test_filtered_layers(activation, scaled, bias, row):
+    count = 1 + 2 * scaled
+    inputs = (
+        torch.randn(9 * count, 5),
+        torch.randint(9, (2 * count, 40)),
+        torch.randn(40 * count, 2),
+    )
+    summary = check_training(Filtered(activation, scaled, bias), inputs, {row}, count, "direct")
+    assert {"edge filter", "message passing"} & summary.kernels.keys() == {row}
 
 
 def test_a_bad_node_is_an_error_that_costs_no_state():

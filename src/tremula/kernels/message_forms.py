@@ -8,8 +8,20 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import new_bytes, value
+from tremula.kernels import edge_filters
 from tremula.kernels.messages import LIBRARY, EdgeSoftmax, Messages
-from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
+from tremula.kernels.rows import (
+    BYTE,
+    CALL,
+    MULTIPLICATION,
+    Match,
+    Row,
+    Site,
+    Stage,
+    are_float32,
+    arguments,
+    at,
+)
 
 aten = torch.ops.aten
 _ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
@@ -102,8 +114,77 @@ def _messages(site: Site, node: Any) -> Match | None:
         x = x.reshape(lanes * count, groups, -1)
         return Messages.apply(x, weights, *ends, lanes * shape[0]).view(lanes, *shape)
 
-    saving = 8 * site.lanes * new_bytes(scattered.rows) * BYTE - 4 * CALL
-    return Match([rows, weights, sources, scattered.ends], [node], passed, saving)
+    return Match([rows, weights, sources, scattered.ends], [node], passed, _saving(site, scattered))
+
+
+def _saving(site: Site, scattered: _Edges) -> float:
+    return 8 * site.lanes * new_bytes(scattered.rows) * BYTE - 4 * CALL
+
+
+def _linear(site: Site, node: Any) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
+    """The input, matrix and bias of a layer that has one reader."""
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return None
+    *bias, x, matrix = node.args
+    plain = all(value(b).shape == value(node).shape[1:] for b in bias) and value(matrix).numel()
+    return (x, matrix, next(iter(bias), None)) if plain and site.only_user(node) else None
+
+
+def _unscaled(site: Site, node: Any) -> tuple[fx.Node, fx.Node | None]:
+    """Rows, and the number that each is multiplied by."""
+    if node.target is aten.mul.Tensor and site.only_user(node) and len(node.all_input_nodes) == 2:
+        for rows, scales in (node.args, node.args[::-1]):
+            if value(scales).shape == (len(value(node)), 1) != value(node).shape:
+                return rows, scales
+    return node, None
+
+
+def _unshifted(site: Site, node: Any) -> tuple[Any, float]:
+    sign = {aten.add.Tensor: 1, aten.sub.Tensor: -1}.get(node.target)
+    if sign and isinstance(node.args[1], float) and not node.kwargs and site.only_user(node):
+        return node.args[0], sign * node.args[1]
+    return node, 0.0
+
+
+@at(*_SUMS)
+def _filtered_messages(site: Site, node: Any) -> Match | None:
+    """Where the weights come from a two-layer network: a continuous filter."""
+    scattered = _scattered(node)
+    if scattered is None or (factors := _factors(scattered.rows)) is None or factors[1] is None:
+        return None
+    (rows, sources), weights, _ = factors
+    filters, scales = _unscaled(site, weights)
+    if value(filters).shape != value(scattered.rows).shape or not (last := _linear(site, filters)):
+        return None
+    hidden, shift = _unshifted(site, last[0])
+    if hidden.target not in edge_filters.ACTIVATIONS or not site.only_user(hidden):
+        return None
+    how = arguments(hidden)
+    if how.get("beta", 1) != 1 or how.get("threshold", 20) < 20:
+        return None
+    if not (first := _linear(site, hidden.args[0])) or not are_float32(*first, *last, scales):
+        return None
+    shape, activation = value(node).shape, edge_filters.ACTIVATIONS.index(hidden.target)
+
+    def passed(
+        x: Tensor, features: Tensor, scales: Any, sources: Tensor, targets: Tensor, *layers: Any
+    ) -> Tensor:
+        lanes, count = x.shape[:2]
+        edges = _joined(sources, count), _joined(targets, shape[0]), lanes * shape[0]
+        scales = None if scales is None else scales.flatten()
+        tensors = features.flatten(0, 1), *layers, scales, x.flatten(0, 1)
+        sums = edge_filters.FilteredMessages.apply(*edges, activation, shift, *tensors)
+        return sums.view(lanes, *shape)
+
+    # Many passes over memory are spared, but the backward pass computes both layers again.
+    spared = 10 * (new_bytes(hidden) + new_bytes(filters)) * BYTE
+    products = len(value(filters)) * (value(first[1]).numel() + value(last[1]).numel())
+    repeated = products * MULTIPLICATION if node in site.differentiated else 0
+    if spared <= repeated:
+        return None
+    inputs = [rows, first[0], scales, sources, scattered.ends]
+    saving = _saving(site, scattered) + site.lanes * (spared - repeated)
+    return Match(inputs, [node], passed, saving, shared=[*first[1:], *last[1:]])
 
 
 def _fill(node: Any) -> Match | None:
@@ -180,5 +261,6 @@ def _softmaxes(site: Site, node: Any) -> Match | None:
 
 ROWS = [
     Row("message passing", Stage.FORWARD, _messages, 1e-5, [LIBRARY]),
+    Row("edge filter", Stage.FORWARD, _filtered_messages, 1e-5, [LIBRARY, edge_filters.LIBRARY]),
     Row("softmax over neighbours", Stage.FORWARD, _softmaxes, 1e-5, [LIBRARY]),
 ]

@@ -171,5 +171,6 @@ SLOW_IN_PYTORCH = {
     *(aten.where.self, aten.masked_fill.Scalar, aten.masked_fill.Tensor),
     *(aten.tanh.default, aten.sigmoid.default, aten.silu.default, aten.silu_backward.default),
     *(aten.gelu.default, aten.gelu_backward.default),
+    *(aten.softplus.default, aten.softplus_backward.default),
 }
 """Worth a pass even alone."""

@@ -1,33 +1,17 @@
-// Message passing on a graph. Edges are sorted by the node that they write to, so each node has
-// one thread, and adds its edges in their own order.
+// Message passing on a graph.
+#include "edges.h"
 #include "functions.h"
-#include "threads.h"
 
 namespace {
 
-constexpr long kAhead = 6;  // Edges between asking for a row and using it.
-
-// Calls body(node) for all nodes, shared so that the threads have about as many edges each.
+// Calls body(node) for all nodes.
 template <class Body>
 void for_nodes(long nodes, const long* starts, long width, Body body) {
-  const long total = starts[nodes] + nodes, parts = threads_for(double(total) * width, 1 << 15);
-  auto first_at = [&](long work) {
-    long low = 0, high = nodes;
-    while (low < high) {
-      const long middle = (low + high) / 2;
-      if (starts[middle] + middle < work) low = middle + 1;
-      else high = middle;
-    }
-    return low;
-  };
+  const long parts = threads_for(double(starts[nodes] + nodes) * width, 1 << 15);
   in_parallel(parts, [&](long part) {
-    const Range own = share(total, part, parts);
-    for (long node = first_at(own.begin), end = first_at(own.end); node < end; ++node) body(node);
+    const Range own = share_of_nodes(nodes, starts, part, parts);
+    for (long node = own.begin; node < own.end; ++node) body(node);
   });
-}
-
-INLINE void prefetch(const float* row, long width) {
-  for (long at = 0; at < least(width, 256); at += 16) __builtin_prefetch(row + at);
 }
 
 }  // namespace
