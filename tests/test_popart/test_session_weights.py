@@ -182,3 +182,35 @@ def test_groups_of_replicas_train_their_own_weights():
     session.weightsToHost()
     session.readWeights(popart.PyWeightsIO({w: found}))
     assert_close(found, (start - 0.1 * (x[:2] + x[2:]))[[0, 1, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("values", "layout"),
+    [
+        (np.float16([0.5, -3, 7, 1e-3, -2]), "packed"),
+        (np.float16([0.5, -3, 0, 0]), "standard"),
+        (np.int8([-1, 2, 3, 4, -5]), "packed"),
+        (np.int8([-1, 0, 0, 0]), "standard"),
+        (np.uint16([1, 60000, 3]), "packed"),
+        (np.uint32([1, 2, 2**31]), "packed"),
+        (np.array([True, True, False]), "packed"),
+        (np.uint8([1, 0, 0, 0, 1]), "packed and marked"),
+        (np.uint8([1, 1, 0, 0, 0]), "standard"),
+    ],
+)
+def test_narrow_tensors_are_read_as_the_sdk_or_onnx_wrote_them(values, layout):
+    kind = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+    tensor = onnx.helper.make_tensor("w", kind, values.shape, values)
+    if layout != "standard":
+        field = getattr(tensor, onnx.helper.tensor_dtype_to_field(kind))
+        count = (len(values) + 1) // 2 if values.dtype == np.float16 else len(values)
+        entries = np.zeros(count, np.uint64 if values.dtype == np.uint32 else np.int32)
+        entries.view(values.dtype)[: len(values)] = values
+        field[:] = entries.tolist()
+    mark = {"__debug_info_id": 1} if "marked" in layout else {}
+    node = onnx.helper.make_node("Identity", ["w"], ["y"], **mark)
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "g", [], [], [tensor]))
+    session = inference(None, anchors=["y"], model=model.SerializeToString())
+    anchors = session.initAnchorArrays()
+    session.run(popart.PyStepIO({}, anchors))
+    np.testing.assert_array_equal(anchors["y"], values, strict=True)
