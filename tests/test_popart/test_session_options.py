@@ -126,6 +126,30 @@ def test_stochastic_rounding_keeps_updates_that_half_precision_would_lose():
     assert moved == {False: False, True: True}
 
 
+def test_stochastic_rounding_makes_half_anchors_unbiased():
+    builder, opts = popart.Builder(), options(enableStochasticRounding=True)
+    x = builder.addInputTensor("FLOAT16", [2000], "x")
+    y = builder.aiOnnx.add([x, builder.aiOnnx.constant(np.float16([2**-12]))])
+    session = support.inference(None, opts, [y], batches=2, model=builder.getModelProto())
+    session.setRandomSeed(0)
+    first, second = step(session, np.ones((2, 2000), np.float16))[y]
+    assert set(first) == {1, 1 + 2**-10} and (first != second).any()
+    assert (first > 1).mean() == pytest.approx(0.25, abs=0.04)
+
+
+def test_rounding_an_anchor_of_an_early_stage_leaves_training_alone():
+    net, x, weights = network(True, 0.25, dtype=np.float16), data(6, dtype=np.float16), []
+    for anchors in ([], ["Tanh:0", net.loss]):
+        opts = options(6, enablePipelining=True, enableStochasticRounding=True)
+        opts.virtualGraphMode = popart.VirtualGraphMode.Manual
+        session = training(net, None, opts, anchors, ipus=3)
+        session.setRandomSeed(0)
+        found = step(session, x)
+        weights.append(read(session))
+    assert_close(*weights, 0)
+    assert_close(found["Tanh:0"], np.tanh(x.astype(float) @ net.weights["w0"]), 1e-3)
+
+
 def test_automatic_loss_scaling_backs_off_and_is_saved(tmp_path):
     net, opts = network(dtype=np.float16), options()
     opts.automaticLossScalingSettings.enabled = True

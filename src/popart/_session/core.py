@@ -24,6 +24,7 @@ from popart._session import anchors, checkpoint, hints, placement, plan, seeds
 from popart._session.model import Model, info_of, numpy_type
 from popart._session.optimizer import Binding
 from popart._session.patterns import check_patterns
+from popart._session.rounding import with_rounded_outputs
 from popart._session.runner import Runner
 from popart._session.weights import HostWeights, write_device
 from popart._step_io import IStepIO
@@ -95,6 +96,8 @@ class Core:
             anchors.check_gradients(gradients, graph, model.loss)
         check_patterns(patterns, graph, model.loss, list(filter(model.is_weight, graph.state)))
         self._place(graph, watched)
+        if options.enableStochasticRounding:
+            graph = with_rounded_outputs(graph, model.blocks)
         program = model.capture(graph, watched)
         engine_plan = plan.make_plan(options, batches, program.state)
         self._binding = None

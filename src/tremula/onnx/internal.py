@@ -22,12 +22,16 @@ from tremula.onnx._operators.recurrent import lstm
 from tremula.onnx._operators.shapes import pad_constant
 from tremula.onnx._saving import save_model, serialize, write_tensors
 from tremula.onnx._schemas import domain_of, find_schema, has_body, opsets_of
+from tremula.onnx._step import Step
 from tremula.onnx._structure import subgraphs
+from tremula.onnx._table import Row
 from tremula.onnx._types import type_name
 
 __all__ = [
     "ExternalDataError",
     "Place",
+    "Row",
+    "Step",
     "along",
     "as_type",
     "axes_of",
