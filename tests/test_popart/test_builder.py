@@ -225,3 +225,19 @@ def test_replica_groupings_agree_with_their_comm_groups():
     assert settings.shapeOnReplica([3, 7], 6, "w") == [7]
     assert popart.CommGroup(popart.ReplicaGrouping(6, 3, 2)) == group
     assert group.toReplicaGrouping(6).getTranspose().getReplicasAt(1) == [3, 4, 5]
+
+
+def test_internal_operators_are_those_without_a_method():
+    public, every = (set(popart.getSupportedOperations(flag)) for flag in (False, True))
+    assert public < every
+    assert {operator.domain for operator in every - public} == {"com.microsoft", "custom.ops"}
+
+
+def test_a_likelihood_of_misfit_labels_has_their_shape_until_a_session_refuses_it():
+    builder = popart.Builder()
+    inputs = [builder.addInputTensor("FLOAT", [5, 2, 3]), builder.addInputTensor("INT32", [2, 3])]
+    loss = builder.aiGraphcore.nllloss(inputs, popart.ReductionType.NoReduction)
+    assert builder.getTensorShape(loss) == [2, 3]
+    device = popart.DeviceManager().createCpuDevice()
+    with pytest.raises(popart.popart_exception, match="must have shape"):
+        popart.InferenceSession(builder.getModelProto(), popart.DataFlow(1, [loss]), device)

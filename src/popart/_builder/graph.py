@@ -192,7 +192,7 @@ class Graph:
         node = self._producers.get(min(names, default=""))
         if node is None or set(filter(None, node.output)) != names:
             raise popart_exception(
-                f"Could not find a node with outputs {', '.join(sorted(names))}. Must specify "
+                f"Could not find a node with outputs {' ,'.join(sorted(names))}. Must specify "
                 "all outputs of a node"
             )
         return node

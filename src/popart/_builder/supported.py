@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnx import defs
 
-from popart._dialect.names import GRAPHCORE
+from popart._dialect.names import GRAPHCORE, TUTORIAL
 from popart._dialect.table import OPERATORS
 from tremula.onnx.internal import find_schema, has_body
 
@@ -25,8 +25,13 @@ def _standard() -> Iterator[tuple[OperatorIdentifier, bool]]:
 
 
 def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
-    """Every version of every operator that runs. There are no internal ones to include."""
-    own = [OperatorIdentifier(GRAPHCORE, name, 1) for name in OPERATORS.names(GRAPHCORE)]
+    """Every version of every operator that runs.
+
+    The internal ones are those that the Builder has no method for: ONNX Runtime's, and the
+    tutorial's custom operator.
+    """
+    domains = (GRAPHCORE, "com.microsoft", TUTORIAL) if includeInternal else (GRAPHCORE,)
+    own = [OperatorIdentifier(d, name, 1) for d in domains for name in OPERATORS.names(d)]
     return sorted(own + [operator for operator, runs in _standard() if runs])
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popart._dialect.table import macro, refusal, row, spelled
+from popart._dialect.table import dialect_of, macro, refusal, row, spelled
 from tremula.capture.ctc import CTC_LOSS, ctc_loss
 from tremula.onnx import Lowering, Node, Value, torch_dtype
 from tremula.onnx.internal import as_type, type_name, widened
@@ -92,6 +92,10 @@ def negative_log_likelihood(lowering: Lowering, node: Node, scores: Value, label
     if labels.dtype.is_floating_point:
         raise refusal(node, f"Expected the label tensor to be fixed point, not {labels.dtype}.")
     if labels.shape != scores.shape[:-1]:
+        if dialect_of(lowering).building:  # The SDK's Builder takes the shape from the labels.
+            return lowering.emit(
+                lambda n, x: reduced(n, x.to(scores.dtype)), node, labels, folds=False
+            )
         label, given = (
             f"{type_name(value.element_type):8}{spelled(value.shape)}" for value in (labels, scores)
         )
