@@ -16,7 +16,7 @@ from tremula.onnx.internal import tensors_of
 _SDK_MARK = "__debug_info_id"
 """The SDK's Builder gives this attribute to its nodes."""
 _ENTRIES = {"int32_data": "<i4", "uint64_data": "<u8"}
-_LIMITS = {
+_LIMITS: dict[int, tuple[int, int]] = {
     TensorProto.BOOL: (0, 1),
     TensorProto.FLOAT16: (0, 2**16 - 1),
     TensorProto.INT8: (-(2**7), 2**7 - 1),
@@ -47,5 +47,5 @@ def _unpack(tensor: TensorProto, by_sdk: bool) -> None:
     data, rest = np.split(entries.view(np.uint8), [size])
     low, high = _LIMITS[tensor.data_type]
     if half or (not rest.any() and (by_sdk or entries.min() < low or entries.max() > high)):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
         tensor.raw_data = data.tobytes()
