@@ -180,6 +180,13 @@ def test_no_gradient_passes_through_a_normal_draw():
     both_ways(script)
 
 
+def test_conjugate_views_as_arguments_and_as_state():
+    z = torch.complex(*batch()[0][:2]).conj()
+    assert_close(strict(lambda z: z.imag * 2)(z), z.imag * 2)
+    with pytest.warns(tremula.EagerWarning, match="conjugate view"):
+        assert_close(tremula.compile(lambda x: z.imag * x)(z.real), z.imag * z.real)
+
+
 def test_a_view_cannot_grow():
     with pytest.raises(tremula.CaptureError, match=r"(?s)cannot resize_.*Make a new one.*x \+ 1"):
         strict(lambda x: (x + 1)[0].resize_(99).zero_())(batch()[0])

@@ -75,6 +75,11 @@ class StandIns(TorchFunctionMode):
 
     def _adopt(self, tensor: Tensor) -> None:
         check_plain(tensor)
+        if tensor.is_conj() or tensor.is_neg():
+            raise CaptureError(
+                "The function uses a conjugate view, or its imaginary part. Keep a clone() of it.",
+                user_source(),
+            )
         recorder, name = self._recorder, str(len(self.tensors))
         if recorder.training and tensor.grad_fn is not None:
             raise CaptureError(

@@ -81,8 +81,8 @@ class Streams:
             # A call that fails must leave the caller's data alone, so changes go to a copy.
             if changed or not (leave or x.device == device):
                 x = x.to(device, dtype, copy=True)
-            elif x.dtype != dtype:
-                x = x.to(dtype)
+            elif x.dtype != dtype or x.is_conj() or x.is_neg():
+                x = x.to(dtype).resolve_conj().resolve_neg()
             tensors[key] = x.contiguous().view(*shape)
         return tensors
 
