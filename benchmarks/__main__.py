@@ -26,7 +26,7 @@ from benchmarks import (
 )
 from benchmarks.sides import RECIPES
 from benchmarks.speed import Race, Settings
-from benchmarks.workloads import REAL, SMALL, WORKLOADS
+from benchmarks.workloads import ONNX, REAL, SMALL, WORKLOADS
 
 _STUDIES: dict[str, Callable[..., str]] = {
     "memory": memory.study,
@@ -36,7 +36,7 @@ _STUDIES: dict[str, Callable[..., str]] = {
     "frameworks": frameworks.study,
     "popxl": popxl_bert.study,
 }
-_GROUPS = {"real": REAL, "small": SMALL}
+_GROUPS = {"real": REAL, "small": SMALL, "onnx": ONNX}
 
 
 def _arguments() -> argparse.Namespace:

@@ -117,7 +117,8 @@ class Race:
         # A folder for each side: by default, Tremula would take up another side's compiled code.
         folder = settings.caches if settings.reuse else settings.caches / self._name
         environment = processes.cache_environment(folder / re.sub(r"\W+", "-", side))
-        environment["TREMULA_BACKEND"] = "auto" if side == "Tremula" else "inductor"
+        as_installed = side == "Tremula" or "ONNX Runtime" in self._workload.sides
+        environment["TREMULA_BACKEND"] = "auto" if as_installed else "inductor"
         if settings.device == "cpu":
             return environment | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         return environment | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -108,10 +108,16 @@ def _onnx(family: str, batch: int) -> Workload:
         ("Tremula, ONNX", "Tremula, PopART", "ONNX Runtime"),
         family=family,
         optimizer=None,
-        repeats=8 if batch == 1 else 1,
+        repeats=16 if batch == 1 else 1,
     )
     return workload if name else replace(workload, build=None, sample=(128,), draw=tokens)
 
+
+ONNX = {
+    f"onnx-{family}-{batch}": _onnx(family, batch)
+    for family in (*_EXPORTED, "minilm")
+    for batch in (1, 16)
+}
 
 SMALL = {
     "mlp": Workload(
@@ -160,11 +166,7 @@ SMALL = {
         sides=(*_OURS, "torch.compile"),
         kinks=True,
     ),
-    **{
-        f"onnx-{family}-{batch}": _onnx(family, batch)
-        for family in (*_EXPORTED, "minilm")
-        for batch in (1, 16)
-    },
+    **ONNX,
     "step": Workload(
         "One training call of the MLP",
         _MLP,
