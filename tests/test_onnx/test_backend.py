@@ -47,6 +47,19 @@ def test_versions_share_weights_and_their_packed_forms():
     assert not any(version.program.graph.constants for _, version in prepared._versions.values())
 
 
+def test_a_built_version_checks_indices_and_leaves_its_inputs_alone():
+    table, inputs = normal(5, 3), {"i": np.array([0, 4]), "x": normal(2, 3)}
+    model = build("a = Gather(w, i) b = Relu(x) y = Add(b, a)", inputs, {"w": table})
+    prepared = backend.prepare(model, tuning=DIRECT)
+    for indices in ([0, 4], [-5, 4]):
+        inputs["i"] = np.array(indices)
+        assert_same(prepared.run(inputs), [table[indices] + normal(2, 3).clip(0)])
+        np.testing.assert_array_equal(inputs["x"], normal(2, 3))
+    for indices in ([0, 5], [-6, 0]):
+        with pytest.raises(InputError, match="out of range"):
+            prepared.run(inputs | {"i": np.array(indices)})
+
+
 def test_an_input_may_override_an_initializer():
     model = build(
         "t = Neg(w) y = Add(x, t)", {"x": normal(3), "w": normal(3)}, {"w": floats(1, 2, 3)}

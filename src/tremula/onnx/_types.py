@@ -68,6 +68,14 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return torch.from_numpy(copy.view(f"i{copy.itemsize}")).view(dtype)
 
 
+def borrowed(array: np.ndarray) -> Tensor:
+    """As ``from_numpy``, but sharing the array's memory where PyTorch can."""
+    flags = array.flags
+    native = array.dtype.kind in "bif" and array.dtype.isbuiltin == 1
+    shares = native and flags.c_contiguous and flags.writeable and flags.aligned
+    return torch.from_numpy(array) if shares else from_numpy(array)
+
+
 def to_numpy(tensor: Tensor, element: int | None = None) -> np.ndarray:
     """An array of the ONNX type ``element``, by default the tensor's own."""
     bits = getattr(torch, f"int{8 * tensor.element_size()}")

@@ -26,7 +26,7 @@ from tremula.onnx._loading import load_model, without_data
 from tremula.onnx._network import CPU, Network
 from tremula.onnx._node import Value
 from tremula.onnx._structure import initializers
-from tremula.onnx._types import from_numpy, to_numpy, type_name
+from tremula.onnx._types import borrowed, to_numpy, type_name
 from tremula.plan import Plan, Tuning
 from tremula.runtime.executable import Executable
 from tremula.runtime.state import State
@@ -174,7 +174,7 @@ class PreparedModel(base.BackendRep):
     def _execute(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
         self._versions.move_to_end(key)
         graph, executable = self._versions[key]
-        tensors = iter(executable.run([from_numpy(arrays[name]) for name in graph.inputs]))
+        tensors = iter(executable.run([borrowed(arrays[name]) for name in graph.inputs]))
         return nested(
             lambda x: to_numpy(next(tensors).reshape(x.shape), x.element_type), graph.outputs
         )

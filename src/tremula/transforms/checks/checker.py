@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -51,6 +52,14 @@ def _picks(node: fx.Node) -> bool:
     return node.target in (aten.select.int, aten.slice.Tensor)
 
 
+def _before_wrapping(node: fx.Node) -> fx.Node | None:
+    """The ``x`` of ``where(x < 0, ..., x)``, which is how an index is counted from the end."""
+    if node.target is not aten.where.self:
+        return None
+    test, x = node.all_input_nodes[0], cast(fx.Node, node.args[2])
+    return x if test.target is aten.lt.Scalar and test.args == (x, 0) else None
+
+
 def _input_behind(node: fx.Node) -> Key | None:
     while _picks(node) or family_of(node) in _SAME_VALUES:
         node = node.all_input_nodes[0]
@@ -87,8 +96,10 @@ class Checker:
         if subject not in self._ranges:
             self._ranges[subject] = Key("check", len(self.checks))
             self.require(good, index, message)
-            if (key := _input_behind(node)) is not None:
-                self.checks[-1] = replace(self.checks[-1], bounds=(key, low, size))
+            plain = _before_wrapping(node)
+            if (key := _input_behind(plain or node)) is not None:
+                bounds = key, max(low, 0) if plain else low, size
+                self.checks[-1] = replace(self.checks[-1], bounds=bounds)
         safe = torch.where(good, index, max(low, 0))
         active_tracer().node(safe).meta[COVERED_BY] = self._ranges[subject]
         return safe.expand(shape)
