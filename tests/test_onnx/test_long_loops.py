@@ -83,3 +83,23 @@ def test_a_scan_and_its_gradient(axis, backwards):
         total = total + state.square().sum()
     total.backward()
     assert_same(gradient_of_sum(nodes, inputs, weights), [w.grad.numpy()])
+
+
+@pytest.mark.parametrize(
+    ("layer", "gates"),
+    [
+        ('GRU<hidden_size=3, direction="bidirectional">(x, w, r, "", n)', 3),
+        ('LSTM<hidden_size=3, direction="bidirectional">(x, w, r, "", "", "", "", p)', 4),
+        ('RNN<hidden_size=3, direction="bidirectional", clip=0.5>(x, w, r)', 1),
+    ],
+)
+def test_a_cell_that_pytorch_lacks_is_recorded_once(layer, gates):
+    nodes = f"all, last = {layer} y = Add(all, last)"
+    weights = {"w": normal(2, 3 * gates, 2), "r": normal(2, 3 * gates, 3) / 2, "p": normal(2, 9)}
+    inputs = {"x": normal(TRIPS, 2, 2), "n": np.int32([TRIPS, 7])}
+    check(nodes, inputs, weights, ("y",))
+    module = importer.load(build(nodes, inputs, weights))
+    module(*map(torch.tensor, inputs.values())).sum().backward()
+    assert_same(gradient_of_sum(nodes, inputs, weights), [module.w.grad.numpy()], 1e-3)
+    long = build(nodes, inputs | {"x": normal(20_000, 2, 2)}, weights)
+    assert len(list(importer.import_model(long).program.graph.nodes)) < 200

@@ -64,6 +64,7 @@ def _free_nodes(graph: Graph, sparse_rows: bool) -> set[fx.Node]:
     free = set(graph.inputs.values())
     sparse: set[fx.Node] = set()
     passed = {x for node in filter(is_scheduled, graph.nodes) for x in operands_of(node)}
+    passed |= {x.all_input_nodes[0] for x in passed if x.target is operator.getitem}
     for node in (node for node in graph.nodes if node not in passed):
         if node.target is aten._to_copy.default and node.args[0] in weights:
             free.add(node)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The forms that PyTorch has too are one operator, and the rest are unrolled."""
+"""RNN, GRU and LSTM. The forms that PyTorch has too are one operator, and the rest are loops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tremula.onnx._limits import MAX_TRIPS
+from tremula.capture import is_capturing
 from tremula.onnx._node import Node
 from tremula.onnx._operators.indexing import reverse_within
 from tremula.onnx._table import row
-from tremula.ops.recurrence import project, recurrence, scan
+from tremula.ops import primitives
+from tremula.ops.control import SHORT
+from tremula.ops.recurrence import project, recurrence, scan, within_length
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., tuple[Tensor, ...]]
@@ -56,9 +58,9 @@ def _clipped(node: Node, x: Tensor) -> Tensor:
     return x.clamp(-node["clip"], node["clip"]) if "clip" in node.attributes else x
 
 
-def _ordinary_cell(node: Node, names: Sequence[str], peepholes: bool) -> str | None:
+def _ordinary_cell(node: Node, names: Sequence[str], own_cell: bool) -> str | None:
     """The cell of ``recurrence`` that does the same as one direction of the node, if any."""
-    unusual = peepholes or node.get("input_forget") or "clip" in node.attributes
+    unusual = own_cell or node.get("input_forget") or "clip" in node.attributes
     if unusual or (node.op_type == "GRU" and not node.get("linear_before_reset")):
         return None
     return _ORDINARY.get(tuple(name.lower() for name in names))
@@ -70,20 +72,32 @@ def _reordered(cell: str, x: Tensor) -> Tensor:
     return torch.cat([x.chunk(len(order))[gate] for gate in order]) if order else x
 
 
+def _loop(
+    step: Cell, given: Tensor, state: tuple[Tensor, ...], lengths: Tensor | None, reverse: bool
+) -> tuple[Tensor, ...]:
+    """``scan``, whose step is recorded only once if the sequence is long."""
+    steps = len(given)
+    if steps <= SHORT or not (given.is_meta or is_capturing()):
+        return scan(step, given, state, lengths, reverse)
+    sequences = [x.flip(0) if reverse else x for x in (given, torch.arange(steps))]
+    token, *carried, x, time = primitives.loop_start(state, sequences)
+    *new, output = within_length(step, x, tuple(carried), time, lengths)
+    *last, outputs = primitives.loop_end(token, new, [output], steps)
+    return outputs.flip(0) if reverse else outputs, *last
+
+
 def _layer(
     node: Node,
     make_cell: Callable[..., Cell],
     defaults: list[str],
     operands: Sequence[Any],
     initial: Sequence[Tensor | None],
-    peepholes: bool = False,
+    own_cell: bool = False,
 ) -> list[Tensor]:
     x, weights, recurrences, biases, lengths = operands
     batch_first = bool(node.get("layout"))
     if batch_first:
         x, *initial = (None if item is None else item.transpose(0, 1) for item in (x, *initial))
-    if len(x) > MAX_TRIPS:
-        raise ValueError(f"it is unrolled, and would pass the limit of {MAX_TRIPS:,} steps")
     hidden = recurrences.shape[2]
     if node.get("hidden_size", hidden) != hidden:
         raise ValueError(f"hidden_size {node['hidden_size']} does not match the weights' {hidden}")
@@ -100,7 +114,7 @@ def _layer(
 
     def run(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, ...]:
         own = slice(index * len(defaults), (index + 1) * len(defaults))
-        cell = _ordinary_cell(node, names[own], peepholes)
+        cell = _ordinary_cell(node, names[own], own_cell)
         tensors = [weights[index], recurrences[index]]
         tensors += (None, None) if biases is None else biases[index].chunk(2)
         if cell:
@@ -113,7 +127,7 @@ def _layer(
         if cell:
             return recurrence(cell, given, state, weight, bias, None, lengths, reverse)
         step = make_cell(index, weight, bias, *activations[own])
-        return scan(step, given, state, lengths, reverse)
+        return _loop(step, given, state, lengths, reverse)
 
     results = []
     for index, backwards in enumerate(node.choice("direction", directions)):
@@ -169,9 +183,10 @@ def gru(node: Node, *inputs: Tensor | None) -> list[Tensor]:
 
 
 @row("LSTM")
-def lstm(node: Node, *inputs: Tensor | None) -> list[Tensor]:
+def lstm(node: Node, *inputs: Any, rounded: Activation | None = None) -> list[Tensor]:
+    """``rounded`` is applied to the input and to each hidden state, before their products."""
     inputs = _padded(inputs, 8)
-    peepholes = inputs[7]
+    x, peepholes = rounded(inputs[0]) if rounded else inputs[0], inputs[7]
 
     def make_cell(index: int, weight: Tensor, bias: Tensor | None, *functions: Activation) -> Cell:
         activate, squash_input, squash_memory = functions
@@ -182,6 +197,7 @@ def lstm(node: Node, *inputs: Tensor | None) -> list[Tensor]:
             return activate(_clipped(node, total))
 
         def cell(step: Tensor, hidden: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
+            hidden = rounded(hidden) if rounded else hidden
             write, read, keep, new = (step + F.linear(hidden, weight, bias)).chunk(4, 1)
             write = gate(write, 0, memory)
             keep = 1 - write if node["input_forget"] else gate(keep, 2, memory)
@@ -191,4 +207,5 @@ def lstm(node: Node, *inputs: Tensor | None) -> list[Tensor]:
         return cell
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(node, make_cell, defaults, inputs[:5], inputs[5:7], peepholes is not None)
+    own_cell = peepholes is not None or rounded is not None
+    return _layer(node, make_cell, defaults, (x, *inputs[1:5]), inputs[5:7], own_cell)
