@@ -130,6 +130,19 @@ CASES = [
     n_bits(8, 32, ", z", z=whole(np.uint8, 256, 10)),
     n_bits(2, 64),
     *(
+        case(f"MatMulBnb4<K=16, N=5, block_size=32, quant_type={kind}>(x, w, s)", constants="w s",
+             x=X, w=whole(np.uint8, 256, 40), s=positive(3))
+        for kind in (0, 1)
+    ),
+    *(
+        case('DynamicQuantizeLSTM<hidden_size=4, direction="bidirectional">'
+             '(x, w, r, b, "", "", "", "", s, z, s, z)', "y, h, c", "w r s z",
+             x=normal(steps, 2, 3), w=whole(np.int8, 64, 2, 3, 16, low=-64), b=normal(2, 32),
+             r=whole(np.int8, 64, 2, 4, 16, low=-64), s=positive(*shape) / 99,
+             z=np.zeros(shape, np.int8))
+        for steps, shape in [(3, (2,)), (18, (2, 16))]
+    ),
+    *(
         case(f"GatherBlockQuantized<block_size=16>(w, i, s{', z' * len(zeros)})", "y",
              " ".join(["w s", *zeros]), w=table, i=np.int64([[0, 4], [-1, 2]]),
              s=positive(5, 2), **zeros)
@@ -148,6 +161,10 @@ CASES = [
     case("QGemm<alpha=0.5>(x, s, z, w, t, v, c)", constants="w t v", x=BYTES.reshape(6, 16),
          s=SCALE, z=ZERO, w=SMALL["w"], t=SMALL["t"], v=np.zeros(48, np.int8),
          c=whole(np.int32, 999, 48)),
+    case("QEmbedLayerNormalization(i, j, w, w, w, g, g, m, s, t, s, t, s, z, u, u, u, z)", "y, n",
+         "w g s t z u", i=whole(np.int32, 6, 2, 5), j=PADDING, w=BYTES.reshape(6, 16),
+         g=BYTES[0, 0].ravel(), m=np.int32([[1, 1, 1, 0, 0], [1] * 5]),
+         **{name: REQUANTIZED[name] for name in "stzu"}),
     case("QLinearAdd(x, s, z, x, t, u, s, u)", **REQUANTIZED),
     case("QLinearMul(x, s, z, x, t, u, s, u)", **REQUANTIZED),
     case("QLinearConcat<axis=1>(s, u, x, s, z, x, t, u)", **REQUANTIZED),
@@ -246,3 +263,46 @@ def test_files_from_onnx_runtimes_tools(tmp_path, convert, operator, tolerance):
     (expected,) = oracle(model, inputs)
     for (found,) in (eagerly(model, inputs), run(model, inputs)):
         np.testing.assert_allclose(found, expected, atol=tolerance * abs(expected).max())
+
+
+def quantised_network():
+    """An adapter, followed by frozen layers of 4 bits and beside one of 8."""
+    nodes = f"""e = {MS}.GatherBlockQuantized<block_size=16>(table, i, scales) a = MatMul(e, w)
+        b = {MS}.MatMulNBits<K=64, N=64, block_size=16>(a, blocks, scales)
+        c = {MS}.DynamicQuantizeMatMul(e, bytes, step) y = Mul(b, c)"""
+    weights = {"table": whole(np.uint8, 256, 64, 32), "scales": positive(64, 4) / 40}
+    weights |= {"bytes": whole(np.int8, 64, 64, 64, low=-64), "step": np.float32(0.01)}
+    weights["blocks"] = weights["table"].reshape(64, 4, 8)
+    inputs = {"i": np.int64([[3, 5, 60]])}
+    return build(nodes, inputs, weights | {"w": normal(64, 64) / 8}, domains=[MS]), inputs
+
+
+def test_quantised_weights_are_not_kept_widened():
+    model, inputs = quantised_network()
+    graph = tremula.onnx.lower(model, state=["w"])
+    kept = [x for step in graph.steps for x in step.operands() if x.static]
+    assert max(x.tensor.nbytes for x in kept) == 64 * 64
+    assert_same(run(model, inputs), oracle(model, inputs))
+
+
+def test_an_adapter_trains_through_quantised_layers():
+    model, inputs = quantised_network()
+    compiled, eager = tremula.onnx.load(model), tremula.onnx.load(model)
+    assert [name for name, _ in eager.named_parameters()] == ["w"]
+    i = torch.tensor(inputs["i"])
+    tremula.compile(lambda i: compiled(i).sum(), torch.optim.SGD([compiled.w], 1), strict=True)(i)
+    (before := eager(i).sum()).backward()
+    torch.testing.assert_close(compiled.w, eager.w - eager.w.grad, atol=1e-4, rtol=1e-4)
+    # The result is linear in the adapter.
+    torch.testing.assert_close((eager.w * eager.w.grad).sum(), before, atol=1e-3, rtol=1e-4)
+
+
+def test_gradients_stop_at_a_quantised_activation():
+    nodes = f"""a = Add(x, c) p = {MS}.DynamicQuantizeMatMul(a, w, t, "", b)
+        q = MatMul(a, v) y = Add(p, q)"""
+    weights = {"c": B, "v": normal(16, 48), **SMALL}
+    model = build(nodes, {"x": X}, weights, domains=[MS])
+    assert set(tremula.onnx.load(model).paths) == {"b", "v"}
+    module = tremula.onnx.load(model, trainable=["c"])
+    module(torch.tensor(X)).sum().backward()
+    assert_same([module.c.grad.numpy()], [6 * weights["v"].sum(1)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,17 +33,12 @@ class Value:
     lasting: bool = False
     """A constant that depends on no shape either, so that all runs of the model share it."""
 
-    @property
-    def static(self) -> bool:
-        return not self.tensor.is_meta
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
+    def __post_init__(self) -> None:
+        # Read now: a capture would take a later look at the tensor for a use of it.
+        self.shape: tuple[int, ...] = tuple(self.tensor.shape)
+        self.dtype = self.tensor.dtype
+        self.static = not self.tensor.is_meta
+        self.constant = self.static and not self.tensor.requires_grad
 
     @property
     def element_type(self) -> int:
@@ -120,12 +116,15 @@ class Node:
         copy.__dict__ = {**vars(self), "operands": operands, "tensors": tensors, "guard": guard}
         return copy
 
+    def is_constant(self, index: int) -> bool:
+        """Whether an input is given, is known at import time, and does not train."""
+        value = self.operands[index] if index < len(self.operands) else None
+        return value is not None and value.constant
+
     def known(self, index: int) -> Any:
         """An input as Python numbers if it is a small constant, and otherwise None."""
-        value = self.operands[index] if index < len(self.operands) else None
-        if value is None or not value.static or value.tensor.requires_grad:
-            return None
-        return value.python if value.tensor.numel() <= _MOST_KNOWN else None
+        value = self.operands[index] if self.is_constant(index) else None
+        return value.python if value and math.prod(value.shape) <= _MOST_KNOWN else None
 
     def derived(self, function: Callable[..., Tensor], *constants: Value | None) -> Value:
         """``function(node, *tensors)``, which is computed only once for lasting constants."""

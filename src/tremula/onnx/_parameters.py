@@ -7,25 +7,34 @@ from onnx import defs
 
 from tremula.onnx import _schemas as schemas
 from tremula.onnx._node import Value
-from tremula.onnx._structure import all_nodes, ordered, reads, subgraphs
+from tremula.onnx._structure import all_nodes, needed, ordered, reads, subgraphs
 from tremula.onnx._table import STANDARD
 
 _NO_GRADIENT = defs.OpSchema.DifferentiationCategory.NonDifferentiable
 _PASSING = {
     **dict.fromkeys(("Shape", "Size", "Range", "RandomNormalLike", "RandomUniformLike"), ()),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), ()),
-    **dict.fromkeys(("GatherBlockQuantized", "QGemm", "QLinearConv", "QLinearMatMul"), ()),
+    **dict.fromkeys(
+        ("GatherBlockQuantized", "DynamicQuantizeLSTM", "QGemm", "QLinearConv", "QLinearMatMul"), ()
+    ),
     "BatchNormalization": (0, 1, 2),
     "CastLike": (0,),
-    "DynamicQuantizeLSTM": (3,),
     "DynamicQuantizeMatMul": (4,),
     "GroupQueryAttention": (0, 1, 2, 3, 4, 10, 11),
+    "MatMulBnb4": (0,),
     "MatMulIntegerToFloat": (6,),
     "MatMulNBits": (0, 5),
     "QAttention": (2,),
+    "QEmbedLayerNormalization": (),
     "RotaryEmbedding": (0,),
 }
 """The inputs through which an operator trains weights, where its schema does not say."""
+_ROUNDING = (
+    "QuantizeLinear",
+    "DynamicQuantizeLinear",
+    "DynamicQuantizeMatMul",
+    "DynamicQuantizeLSTM",
+)
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
 
@@ -45,7 +54,11 @@ def _passing(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Iterator[str]:
 
 
 def _reached(model: onnx.ModelProto, outputs: Sequence[str]) -> set[str]:
-    """The tensors that the outputs' gradients can reach."""
+    """The tensors that the outputs' gradients reach whole.
+
+    What also feeds a quantised activation would get only the part that goes round it, by a residual
+    connection. That part need not even lead downhill.
+    """
     opsets, functions = schemas.opsets_of(model), schemas.functions_of(model.functions)
     inside: dict[tuple[str, str, str], set[str]] = {}
 
@@ -66,7 +79,14 @@ def _reached(model: onnx.ModelProto, outputs: Sequence[str]) -> set[str]:
                 found |= walk(graph.node, [info.name for info in graph.output])
         return found - {""}
 
-    return walk(model.graph.node, outputs)
+    main = model.graph.node
+    nodes = needed(ordered(main, {x for node in main for x in reads(node)}), outputs)
+    rounded = {x for node in all_nodes(nodes) if node.op_type in _ROUNDING for x in node.input[:1]}
+    if rounded:
+        inner = [graph.node for node in all_nodes(nodes) for graph in subgraphs(node)]
+        for group in (*reversed(inner), nodes):
+            rounded = walk(group, list(rounded))
+    return walk(nodes, outputs) - rounded
 
 
 def weights_of(

@@ -1,9 +1,10 @@
-"""Linear quantisation. Integer products are exact, and no faster than floating-point ones."""
+"""Linear quantisation. Integer products are exact."""
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from tremula.kernels.quantized import byte_product
 from tremula.onnx._lowering import Lowering
 from tremula.onnx._node import Node, Value
 from tremula.onnx._operators.casts import NARROW_RANGES, convert, typed
@@ -59,6 +60,7 @@ def dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None)
 
 @row("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node, x: Tensor) -> tuple[Tensor, ...]:
+    x = x.detach()  # The scale's gradient means nothing without that of the integers.
     low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
     scale = torch.where(high == low, 1.0, (high - low) / 255)
     zero = (-low / scale).clamp(0, 255).round()
@@ -80,28 +82,24 @@ def _requantize(total: Tensor, factor: Tensor, scale: Tensor, zero: Tensor) -> T
     return saturate(real.round() + zero.float().reshape(()), zero.dtype)
 
 
-def _factor(node: Node, b: Tensor, zero: Tensor | None) -> Tensor:
-    """Doubles hold the sums exactly, and have kernels on every device."""
-    return _centred(b, zero, -1).double()
+def integer_product(
+    a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None, constant: bool
+) -> Tensor:
+    """``constant`` says that ``b`` is a weight, and so the same for all micro-batches."""
+    left = _centred(a, a_zero, -2)
+    if not constant or b.dim() != 2 or a.element_size() > 1:  # Doubles hold the sums exactly.
+        return (left.double() @ _centred(b, b_zero, -1).double()).int()
+    total = byte_product(left, b)
+    if b_zero is None:
+        return total
+    return total - left.sum(-1, keepdim=True, dtype=torch.int32) * b_zero.int().flatten()
 
 
-def _narrowest_factor(node: Node, b: Tensor, zero: Tensor | None) -> Tensor:
-    """So does float32, for most weights."""
-    factor = _factor(node, b, zero)
-    exact = b.dim() > 1 and bool((255 * factor.abs().sum(-2) < 2**24).all())
-    return factor.float() if exact else factor
-
-
-def _times_factor(node: Node, a: Tensor, zero: Tensor | None, factor: Tensor) -> Tensor:
-    return (_centred(a, zero, -2).to(factor.dtype) @ factor).int()
-
-
-@macro("MatMulInteger")
-def matmul_integer(lowering: Lowering, node: Node, a: Value, b: Value, *zeros: Value) -> Value:
-    a_zero, b_zero = (*zeros, None, None)[:2]
-    constant = b.static and (b_zero is None or b_zero.static)
-    factor = lowering.emit_once(_narrowest_factor if constant else _factor, node, b, b_zero)
-    return lowering.emit(_times_factor, node, a, a_zero, factor)
+@row("MatMulInteger")
+def matmul_integer(
+    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return integer_product(a, a_zero, b, b_zero, node.is_constant(1))
 
 
 @row("ConvInteger")
@@ -114,7 +112,7 @@ def conv_integer(
 @row("QLinearMatMul")
 def quantized_matmul(node: Node, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    total = _times_factor(node, a, a_zero, _factor(node, b, b_zero))
+    total = integer_product(a, a_zero, b, b_zero, node.is_constant(3))
     factor = _per_axis(a_scale.float(), -2, a.dim()) * _per_axis(b_scale.float(), -1, b.dim())
     return _requantize(total, factor, scale, zero)
 

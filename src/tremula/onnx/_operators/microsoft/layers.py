@@ -94,8 +94,14 @@ def embed_layer_norm(
     total = look_up(words, word_table) + look_up(positions, position_table)
     if segments is not None:
         total = total + look_up(segments, segment_table)
-    lengths = words.new_zeros(len(words)) if mask is None else (mask == 1).sum(1)
-    return F.layer_norm(total, scale.shape, scale, shift, node["epsilon"]), lengths.int(), total
+    return *normalised_embedding(node, total, scale, shift, mask), total
+
+
+def normalised_embedding(
+    node: Node, total: Tensor, scale: Tensor, shift: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    lengths = total.new_zeros(len(total)) if mask is None else (mask == 1).sum(1)
+    return F.layer_norm(total, scale.shape, scale, shift, node["epsilon"]), lengths.int()
 
 
 @microsoft_row(

@@ -1,4 +1,4 @@
-"""Quantised layers. Their weights become floating-point once, and the arithmetic is in floats."""
+"""Quantised layers. The weights of products and lookups stay as small as the file has them."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,13 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tremula.kernels.quantized import block_product, unpacked
 from tremula.onnx._lowering import Lowering
 from tremula.onnx._node import Node, Value
-from tremula.onnx._operators import activations, pooling
-from tremula.onnx._operators.common import axis_of
+from tremula.onnx._operators import activations, pooling, recurrent
+from tremula.onnx._operators.common import as_type, axis_of
 from tremula.onnx._operators.indexing import gather
 from tremula.onnx._operators.microsoft.attention import SELF_ATTENTION, attend_to_self
-from tremula.onnx._operators.quantization import dequantize, dynamic_quantize, quantize, saturate
+from tremula.onnx._operators.microsoft.layers import normalised_embedding
+from tremula.onnx._operators.quantization import (
+    dequantize,
+    dynamic_quantize,
+    integer_product,
+    quantize,
+    saturate,
+)
 from tremula.onnx._operators.windows import WINDOW
 from tremula.onnx._table import Only, microsoft_macro, microsoft_row
 
@@ -31,22 +39,13 @@ def _quantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: torch.dtype
     return saturate(rounded, dtype) if zero is None else saturate(rounded + zero, zero.dtype)
 
 
-def _weight(node: Node, weight: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return _real(weight.t() if node.get("transB") else weight, scale, zero)
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.dim() == 2:
-        return F.linear(x, weight.t(), bias)
-    return x @ weight if bias is None else x @ weight + bias
-
-
-def _unpacked(x: Tensor, bits: int) -> Tensor:
-    """The numbers in the bytes of the last axis, lowest bits first."""
-    if bits not in (2, 4, 8):
-        raise ValueError(f"bits must be 2, 4 or 8, not {bits}")
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
-    return ((x[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+def _product(
+    x: tuple[Any, ...], weight: tuple[Any, ...], bias: Tensor | None, constant: bool
+) -> Tensor:
+    """Each factor is its integers, scale and zero point."""
+    total = integer_product(x[0], x[2], weight[0], weight[2], constant)
+    result = as_type(total.float() * (x[1].float() * weight[1].float()), weight[1].dtype)
+    return result if bias is None else result + bias
 
 
 def _from_blocks(numbers: Tensor, scales: Tensor, zeros: Any, axis: int, blocks: Tensor) -> Tensor:
@@ -59,14 +58,29 @@ def _block_weight(
     node: Node, packed: Tensor, scales: Tensor, zeros: Any, blocks: Tensor | None
 ) -> Tensor:
     columns, depth, bits = node["N"], node["K"], node["bits"]
-    numbers, scales = _unpacked(packed.reshape(columns, -1), bits), scales.reshape(columns, -1)
+    numbers, scales = unpacked(packed.reshape(columns, -1), bits), scales.reshape(columns, -1)
     if zeros is None:
         zeros = 2 ** (bits - 1)
     else:
         zeros = zeros.reshape(columns, -1)
-        zeros = _unpacked(zeros, bits) if zeros.dtype == torch.uint8 else zeros
+        zeros = unpacked(zeros, bits) if zeros.dtype == torch.uint8 else zeros
     blocks = torch.arange(depth) // node["block_size"] if blocks is None else blocks[:depth].long()
     return _from_blocks(numbers[:, :depth], scales, zeros, 1, blocks)
+
+
+def _linear(node: Node, *operands: Tensor) -> Tensor:
+    return F.linear(*operands)
+
+
+def _times_blocks(
+    node: Node, x: Tensor, packed: Tensor, scales: Tensor, zeros: Any, bias: Tensor | None
+) -> Tensor:
+    columns, depth, bits, size = node["N"], node["K"], node["bits"], node["block_size"]
+    packed, scales = packed.reshape(columns, -(-depth // size), size * bits // 8), scales.float()
+    zeros = None if zeros is None else zeros.reshape(columns, -1)
+    padded = F.pad(x.float(), (0, -depth % size)) if depth % size else x.float()
+    result = block_product(padded, packed, scales.reshape(columns, -1), zeros, bits, False)
+    return as_type(result if bias is None else result + bias, x.dtype)
 
 
 @microsoft_macro(
@@ -88,15 +102,48 @@ def matmul_n_bits(
     blocks: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
+    usual = blocks is None and (zeros is None or zeros.dtype == torch.uint8)
+    if usual and all(value.constant for value in (packed, scales, zeros) if value):
+        return lowering.emit(_times_blocks, node, x, packed, scales, zeros, bias)
     weight = lowering.emit_once(_block_weight, node, packed, scales, zeros, blocks)
-    return lowering.emit(lambda _, *operands: F.linear(*operands), node, x, weight, bias)
+    return lowering.emit(_linear, node, x, weight, bias)
+
+
+_BNB4_LEVELS = {
+    0: [sign * x / 12 for sign in (1, -1) for x in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
+    1: [
+        *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ],
+}
+"""FP4, and the quantiles of a normal distribution that QLoRA calls NF4."""
+
+
+def _bnb4_weight(node: Node, packed: Tensor, scales: Tensor) -> Tensor:
+    levels = torch.tensor(node.choice("quant_type", _BNB4_LEVELS), dtype=scales.dtype)
+    count = node["N"] * node["K"]
+    numbers = unpacked(packed.reshape(-1, 1), 4).flip(1).flatten()[:count]
+    factors = scales.flatten().repeat_interleave(node["block_size"])[:count]
+    return (levels[numbers.int()] * factors).reshape(node["N"], node["K"])
+
+
+@microsoft_macro(
+    "MatMulBnb4",
+    attributes={
+        **dict.fromkeys(("K", "N", "block_size", "quant_type")),
+        "training_mode": 0,  # Only whether ONNX Runtime keeps a gradient's operands.
+        "transB": Only(1),
+    },
+)
+def matmul_bnb4(lowering: Lowering, node: Node, x: Value, packed: Value, scales: Value) -> Value:
+    return lowering.emit(_linear, node, x, lowering.emit_once(_bnb4_weight, node, packed, scales))
 
 
 def _block_table(node: Node, table: Tensor, scales: Tensor, zeros: Any) -> Tensor:
     axis = axis_of(node["quantize_axis"], table.dim())
     if node["packed"]:
-        table = _unpacked(table, node["bits"])
-        zeros = 2 ** (node["bits"] - 1) if zeros is None else _unpacked(zeros, node["bits"])
+        table = unpacked(table, node["bits"])
+        zeros = 2 ** (node["bits"] - 1) if zeros is None else unpacked(zeros, node["bits"])
     blocks = torch.arange(table.shape[axis]) // node["block_size"]
     return _from_blocks(table, scales, 0 if zeros is None else zeros, axis, blocks)
 
@@ -115,59 +162,92 @@ def gather_blocks(
 ) -> Value:
     settings = {"axis": node["gather_axis"], "packed": not table.narrow}
     node = replace(node, attributes={**node.attributes, **settings})
+    if len(table.shape) == 2 and node["axis"] in (0, -2) and node["quantize_axis"] in (1, -1):
+        flat = lowering.emit(lambda _, x: x.flatten(), node, indices)
+        parts = (x and lowering.emit(gather, node, x, flat) for x in (table, scales, zeros))
+        rows = lowering.emit(_block_table, node, *parts)
+        return lowering.emit(lambda _, x, at: x.reshape(*at.shape, x.shape[1]), node, rows, indices)
     real = lowering.emit_once(_block_table, node, table, scales, zeros)
     return lowering.emit(gather, node, real, indices)
 
 
-def _padded(inputs: tuple[Value, ...], count: int) -> list[Any]:
+def _padded(inputs: tuple[Any, ...], count: int) -> list[Any]:
     if len(inputs) > count:
         raise ValueError(f"it cannot take {len(inputs)} inputs")
     return [*inputs, *[None] * (count - len(inputs))]
 
 
-@microsoft_macro("DynamicQuantizeMatMul")
-def dynamic_matmul(lowering: Lowering, node: Node, *inputs: Value) -> Value:
-    def multiply(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _product(_real(*dynamic_quantize(node, x)), weight, bias)
-
+@microsoft_row("DynamicQuantizeMatMul")
+def dynamic_matmul(node: Node, *inputs: Tensor) -> Tensor:
     x, weight, scale, zero, bias = _padded(inputs, 5)
-    return lowering.emit(
-        multiply, node, x, lowering.emit_once(_weight, node, weight, scale, zero), bias
-    )
+    return _product(dynamic_quantize(node, x), (weight, scale, zero), bias, node.is_constant(1))
 
 
-@microsoft_macro("MatMulIntegerToFloat")
-def integer_matmul(lowering: Lowering, node: Node, *inputs: Value) -> Value:
-    def multiply(node: Node, weight: Tensor, bias: Tensor | None, *left: Tensor) -> Tensor:
-        return _product(_real(*left), weight, bias)
-
+@microsoft_row("MatMulIntegerToFloat")
+def integer_matmul(node: Node, *inputs: Tensor) -> Tensor:
     x, weight, x_scale, scale, x_zero, zero, bias = _padded(inputs, 7)
-    weight = lowering.emit_once(_weight, node, weight, scale, zero)
-    return lowering.emit(multiply, node, weight, bias, x, x_scale, x_zero)
+    return _product((x, x_scale, x_zero), (weight, scale, zero), bias, node.is_constant(1))
 
 
-@microsoft_macro("QAttention", attributes=SELF_ATTENTION)
-def quantized_attention(lowering: Lowering, node: Node, *inputs: Value) -> tuple[Value, ...]:
-    def attend(node: Node, weight: Tensor, bias: Tensor, mask: Any, past: Any, *x: Tensor) -> Any:
-        return attend_to_self(node, _product(_real(*x), weight, bias), mask, past, None)
-
+@microsoft_row("QAttention", attributes=SELF_ATTENTION)
+def quantized_attention(node: Node, *inputs: Tensor) -> Any:
     x, weight, bias, x_scale, scale, mask, x_zero, zero, past = _padded(inputs, 9)
-    weight = lowering.emit_once(_weight, node, weight, scale, zero)
-    return lowering.emit_all(attend, node, weight, bias, mask, past, x, x_scale, x_zero)
+    projected = _product((x, x_scale, x_zero), (weight, scale, zero), bias, node.is_constant(1))
+    return attend_to_self(node, projected, mask, past, None)
+
+
+@microsoft_row("QEmbedLayerNormalization", attributes={"epsilon": 1e-12})
+def quantized_embedding(node: Node, *inputs: Tensor) -> tuple[Tensor, ...]:
+    words, segments, *weights, mask = _padded(inputs[:8], 8)
+    scales, zeros = _padded(inputs[8:13], 5), _padded(inputs[13:], 5)
+    indices = words, torch.arange(words.shape[1]), segments
+    total: Any = sum(
+        _real(F.embedding(node.guarded(at.long(), 0), table), scale, zero)
+        for at, table, scale, zero in zip(indices, weights, scales, zeros, strict=False)
+        if at is not None
+    )
+    scale, shift = map(_real, weights[3:], scales[3:], zeros[3:])
+    return normalised_embedding(node, total, scale, shift, mask)
 
 
 @microsoft_macro("QGemm", attributes={"alpha": 1.0, "transA": 0, "transB": 0})
 def quantized_gemm(lowering: Lowering, node: Node, *inputs: Value) -> Value:
     def multiply(node: Node, *tensors: Any) -> Tensor:
-        x, x_scale, x_zero, weight, scale, _, bias, y_scale, y_zero = tensors
-        real = _real(x.t() if node["transA"] else x, x_scale, x_zero)
+        x, x_scale, x_zero, weight, scale, zero, bias, y_scale, y_zero = tensors
+        left = x.t() if node["transA"] else x, x_scale, x_zero
         bias = None if bias is None else _real(bias, x_scale * scale)
-        result = (real @ weight if bias is None else real @ weight + bias) * node["alpha"]
+        result = _product(left, (weight, scale, zero), bias, node.is_constant(3)) * node["alpha"]
         return result if y_scale is None else _quantized(result, y_scale, y_zero, x.dtype)
 
     values = _padded(inputs, 9)
-    values[3] = lowering.emit_once(_weight, node, *values[3:6])
+    if node["transB"]:
+        values[3] = lowering.emit_once(_transposed, node, values[3])
     return lowering.emit(multiply, node, *values)
+
+
+def _transposed(node: Node, weight: Tensor) -> Tensor:
+    return weight.t().contiguous()
+
+
+def _recurrent_weight(node: Node, weight: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return _real(weight.mT, *(x.reshape(len(weight), -1, 1) for x in (scale, zero))).contiguous()
+
+
+@microsoft_macro(
+    "DynamicQuantizeLSTM",
+    attributes={
+        **dict.fromkeys(("activations", "activation_alpha", "activation_beta", "clip")),
+        **{"direction": "forward", "hidden_size": None, "input_forget": 0},
+    },
+)
+def dynamic_lstm(lowering: Lowering, node: Node, *inputs: Value) -> tuple[Value, ...]:
+    def run(node: Node, *tensors: Tensor) -> list[Tensor]:
+        return recurrent.lstm(node, *tensors, rounded=lambda x: _real(*dynamic_quantize(node, x)))
+
+    values = _padded(inputs, 12)
+    values[1] = lowering.emit_once(_recurrent_weight, node, values[1], *values[8:10])
+    values[2] = lowering.emit_once(_recurrent_weight, node, values[2], *values[10:12])
+    return lowering.emit_all(run, node, *values[:8])
 
 
 @microsoft_row("QLinearAdd", "QLinearMul")
