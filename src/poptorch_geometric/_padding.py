@@ -65,9 +65,13 @@ def padding(
     graphs: Sequence[Any], count: int, nodes: Counts, edges: Counts, options: FixedSizeOptions
 ) -> list[Any]:
     """``count`` graphs like ``graphs``, which share the spare ``nodes`` and ``edges`` evenly."""
-    model, levels, made = graphs[0], _levels(graphs), []
+    model, levels = graphs[0], _levels(graphs)
+    made: list[Any] = []
     fills = {"nodes": options.node_pad_value, "edges": options.edge_pad_value}
     for number in range(count):
+        if made and all(number != n % count for n in (*nodes.values(), *edges.values())):
+            made.append(made[-1])  # Their sizes are the same.
+            continue
         sizes = {
             noun: {kind: n // count + (number < n % count) for kind, n in spare.items()}
             for noun, spare in (("nodes", nodes), ("edges", edges))
