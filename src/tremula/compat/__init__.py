@@ -32,6 +32,7 @@ def install() -> None:
             "torch": checkpoints.allow_arguments,
             "torch.utils.data.sampler": old_torch.allow_data_source,
             "torch_geometric.data": checkpoints.allow_graphs,
+            "torch_geometric.loader.cluster": checkpoints.allow_clusters,
             "transformers.models.*.configuration_*": checkpoints.allow_configurations,
             "yacs.config": checkpoints.allow_yacs,
         }

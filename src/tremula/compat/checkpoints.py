@@ -45,6 +45,12 @@ def allow_graphs(data: ModuleType) -> None:
     _allow_with_dictionaries(*graphs, *stores, *keys, data.storage.AttrType, defaultdict, dict)
 
 
+def allow_clusters(cluster: ModuleType) -> None:
+    """``ClusterData`` keeps its partition for the next run."""
+    if hasattr(cluster, "Partition"):
+        _allow_with_dictionaries(cluster.Partition)
+
+
 def _allow_with_dictionaries(*classes: type) -> None:
     import torch
 
