@@ -64,10 +64,8 @@ class _Normalise(torch.autograd.Function):
             context.sizes = None
             y, *statistics = torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
         else:
-            context.sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), groups
-            y, *statistics = torch.native_group_norm(
-                x.contiguous(), weight, bias, *context.sizes, eps
-            )
+            context.sizes = sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), groups
+            y, *statistics = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)
         statistics = [each.flatten() for each in statistics]
         context.save_for_backward(x, weight, *statistics)
         context.mark_non_differentiable(*statistics)
