@@ -203,8 +203,9 @@ def test_operators_that_onnx_runtime_has_only_for_a_gpu():
 
 def test_forms_that_are_not_supported_are_all_named():
     nodes = f"""a = {MS}.Attention<num_heads=2, do_rotary=1>(x, w, b)
-        c = {MS}.QuickGelu<beta=1.0>(a) y = {MS}.BeamSearch(c)"""
+        c = {MS}.QuickGelu<beta=1.0>(a) d = {MS}.BiasAdd(c) y = {MS}.BeamSearch(d)"""
     message = r"(?s)BeamSearch.*do_rotary=1 is not supported, only 0.*'beta' is not supported"
+    message += ".*BiasAdd .* cannot take 1 inputs"
     with pytest.raises(ModelError, match=message):
         tremula.onnx.load(build(nodes, QKV, domains=[MS]))
 

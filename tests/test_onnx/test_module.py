@@ -307,6 +307,20 @@ def test_a_shape_too_large_for_the_machine_is_named():
         eagerly(model, inputs)
     with pytest.raises(ModelError, match=r"(?s)do not fit.*Add node .*\[4194304, 4194304\]"):
         tremula.onnx.import_model(model)
+    nodes = "a = MatMul(x, w) t = Transpose(a) b = Add(a, t) y = ReduceSum<keepdims=0>(b)"
+    module = tremula.onnx.load(build(nodes, inputs, {"w": normal(1, 1)}))
+    step = tremula.compile(module, torch.optim.SGD(module.parameters(), 1.0))
+    with pytest.raises(ModelError, match=r"Add node"):
+        step(torch.tensor(inputs["x"]))
+
+
+def test_a_missing_data_file_is_one_fault(tmp_path):
+    weights = {f"w{number}": normal(1024) for number in range(30)}
+    module = tremula.onnx.load(build(f"y = Sum({', '.join(weights)})", {}, weights))
+    tremula.onnx.save(module, tmp_path / "m.onnx", external_data=True)
+    (tmp_path / "m.onnx.data").unlink()
+    with pytest.raises(ModelError, match=r"'w0', 'm.onnx.data', is missing.*\n.* 29 more: 'w1'"):
+        tremula.onnx.load(tmp_path / "m.onnx")
 
 
 def large_module():

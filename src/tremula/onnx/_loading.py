@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from tremula.onnx._errors import ExternalDataError, ModelError, collecting, raise_together
+from tremula.onnx._errors import ExternalDataError, ModelError, raise_together
 from tremula.onnx._structure import all_nodes, subgraphs
 
 Source = onnx.ModelProto | bytes | str | os.PathLike[str]
+_MOST_NAMES = 20
+"""Tensors that are listed for one fault of one data file."""
 
 
 class Place(NamedTuple):
@@ -49,13 +51,25 @@ def load_with_places(
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the ONNX file {str(path)!r}: {error}") from error
         model = _parse(data, f"The file {str(path)!r}")
-    places, faults = {}, list[ModelError]()
+    places, faults = {}, dict[tuple[str, str], list[str]]()
     for tensor in tensors_of(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            with collecting(faults):
-                places[tensor.name] = _read_external(tensor, path, trusted)
-    raise_together(faults)
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            try:
+                places[tensor.name] = _read_external(tensor, entries, path, trusted)
+            except ExternalDataError as error:
+                fault = entries.get("location", ""), error.message
+                faults.setdefault(fault, []).append(tensor.name)
+    raise_together(_data_error(*fault, *names) for fault, names in faults.items())
     return model, places
+
+
+def _data_error(location: str, reason: str, first: str, *others: str) -> ExternalDataError:
+    message = f"The external data of tensor {first!r}, {location!r}, {reason}"
+    if others:
+        names = ", ".join(map(repr, others[:_MOST_NAMES])) + ", ..." * (len(others) > _MOST_NAMES)
+        message += f"\n  The same holds for {len(others):,} more: {names}"
+    return ExternalDataError(message)
 
 
 def without_data(model: onnx.ModelProto, names: Container[str]) -> onnx.ModelProto:
@@ -124,36 +138,35 @@ def _is_beside(file: Path, model: Path) -> bool:
     return any(map(file.is_relative_to, folders))
 
 
-def _read_external(tensor: onnx.TensorProto, model: Path | None, trusted: Container[Path]) -> Place:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    subject = f"The external data of tensor {tensor.name!r}, {location!r},"
+def _read_external(
+    tensor: onnx.TensorProto, entries: dict[str, str], model: Path | None, trusted: Container[Path]
+) -> Place:
+    """An error gives only its reason, which other tensors may share."""
     try:
-        file = _locate(location, model)
+        file = _locate(entries.get("location", ""), model)
         if file not in trusted and model is None:
             raise ExternalDataError(
-                f"{subject} cannot be found from a model that is given as bytes. Load the model "
-                "by its path."
+                "cannot be found from a model that is given as bytes. Load the model by its path."
             )
         if file not in trusted and model and not _is_beside(file, model):
             raise ExternalDataError(
-                f"{subject} is outside the model's folder. Copy the data into that folder; "
+                "is outside the model's folder. Copy the data into that folder; "
                 "a link to another folder is refused too."
             )
         if not file.is_file():
-            raise ExternalDataError(f"{subject} is missing or is not a regular file.")
+            raise ExternalDataError("is missing or is not a regular file. Put it beside the model.")
         size = file.stat().st_size
         offset = int(entries.get("offset", 0))
         length = int(entries.get("length", size - offset))
         if not 0 <= offset <= offset + length <= size:
             raise ExternalDataError(
-                f"{subject} has {size} bytes, so {length} cannot be read from offset {offset}."
+                f"has {size} bytes, which do not hold the tensor. It may be cut short."
             )
         with file.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)
     except (OSError, ValueError, TypeError) as error:
-        raise ExternalDataError(f"{subject} cannot be read: {error}") from error
+        raise ExternalDataError(f"cannot be read: {error}") from error
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
     return Place(file, offset, length)

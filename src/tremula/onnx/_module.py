@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from tremula.capture import is_capturing
 from tremula.errors import CaptureError, InputError, user_source
-from tremula.onnx._checks import read_checked
+from tremula.onnx._checks import check_memory, read_checked
 from tremula.onnx._errors import ModelError, NotStaticError
 from tremula.onnx._inputs import match_shape, nested, placeholder
 from tremula.onnx._loading import Source, load_model, without_data
@@ -147,7 +147,9 @@ class Module(nn.Module):
 
         def lower() -> Any:
             values = ({name: placeholder(*form) for name, form in x.items()} for x in forms)
-            return self._network(CPU).lower(*values)
+            graph = self._network(CPU).lower(*values)
+            check_memory(graph.inputs, graph.steps)
+            return graph
 
         try:
             with ThreadPoolExecutor(1) as thread:  # Where none of the capture's modes is active.

@@ -1,6 +1,7 @@
 """Check nodes against ONNX's schemas, and read their attributes."""
 
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -134,6 +135,8 @@ def attributes_of(node: onnx.NodeProto, version: int, row: Row | None) -> dict[s
         if standard:
             raise ValueError(f"opset {version} has no such operator")
         return given
+    if standard:
+        _check_arity(node, row)
     for name, value in given.items():
         if name not in row.attributes and not name.startswith("_"):
             raise ValueError(f"the attribute {name!r} is not supported")
@@ -141,6 +144,14 @@ def attributes_of(node: onnx.NodeProto, version: int, row: Row | None) -> dict[s
             raise ValueError(f"{name}={value!r} is not supported, only {only.value!r}")
     defaults = row.attributes.items()
     return {name: item for name, item in defaults if not isinstance(item, Only | None)} | given
+
+
+def _check_arity(node: onnx.NodeProto, row: Row) -> None:
+    """For an operator without a schema. Its function takes the node, and a macro's a Lowering."""
+    try:
+        inspect.signature(row.function).bind(*[None] * (1 + row.macro), *node.input)
+    except TypeError:
+        raise ValueError(f"it cannot take {len(node.input)} inputs") from None
 
 
 def _check(node: onnx.NodeProto, schema: Any) -> None:
