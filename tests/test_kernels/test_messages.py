@@ -42,7 +42,7 @@ def compare(kernel, reference, operands, draw, row):
 def test_messages(seed, threads):
     draw = random.Random(seed)
     sources, targets, edges = draw.randint(1, 90), draw.randint(1, 90), draw.choice([0, 7, 3000])
-    groups, size = draw.choice([1, 3, 21]), draw.choice([1, 5, 16, 35])
+    groups, size = draw.choice([1, 3, 21]), [1, 2, 4, 5, 8, 16, 35][seed % 7]
     x, weights = torch.randn(sources, groups, size), torch.randn(edges, groups)
     ends = torch.randint(sources, (edges,)), torch.randint(targets, (edges, 2))[:, 0]
     if seed % 4 == 3 and edges:
@@ -187,6 +187,27 @@ def test_filtered_layers(activation, scaled, bias, row):
     )
     summary = check_training(Filtered(activation, scaled, bias), inputs, {row}, count, "direct")
     assert {"edge filter", "message passing"} & summary.kernels.keys() == {row}
+
+
+class Scored(nn.Module):
+    def __init__(self, shape, keep):
+        super().__init__()
+        self.rows, self.vectors, self.keep = (
+            nn.Linear(5, 12),
+            nn.Parameter(torch.randn(shape)),
+            keep,
+        )
+
+    def forward(self, x):
+        scores = (self.vectors * self.rows(x).view(-1, 3, 4)).sum(-1, self.keep)
+        return poptorch.identity_loss((scores - 1).square(), "mean")
+
+
+@pytest.mark.parametrize(("shape", "keep", "count"), [((1, 3, 4), False, 1), ((3, 4), True, 3)])
+def test_head_scores(shape, keep, count):
+    inputs = (torch.randn(9 * count, 5),)
+    summary = check_training(Scored(shape, keep), inputs, {"head scores"}, count, "direct")
+    assert summary.kernels["head scores"]
 
 
 def test_a_bad_node_is_an_error_that_costs_no_state():

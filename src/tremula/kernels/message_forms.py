@@ -259,8 +259,33 @@ def _softmaxes(site: Site, node: Any) -> Match | None:
     return Match([scores, *indices], [node], shares, saving)
 
 
+@at(aten.sum.dim_IntList)
+def _head_scores(site: Site, node: Any) -> Match | None:
+    """``(x * vectors).sum(-1)`` for short heads, as one product by a block-diagonal matrix."""
+    terms, axes = node.args[:2]
+    if terms.target is not aten.mul.Tensor or len(terms.all_input_nodes) != 2:
+        return None
+    if value(terms).dim() != 3 or list(axes or ()) not in ([-1], [2]) or not site.only_user(terms):
+        return None
+    _, heads, size = shape = value(terms).shape
+    x, vectors = sorted(terms.args, key=lambda each: -value(each).numel())
+    fits = value(x).shape == shape and value(vectors).shape in (shape[1:], (1, heads, size))
+    if not fits or not 1 < size <= 16 or not 0 < heads <= 16 or not are_float32(x, vectors, node):
+        return None
+
+    def scores(x: Tensor, vectors: Tensor) -> Tensor:
+        own = torch.eye(heads, dtype=torch.bool, device=x.device)[..., None]
+        # Transposed, because then its gradient is a product with long rows.
+        matrix = vectors.reshape(heads, size).where(own, 0).view(heads, -1).t()
+        return (x.reshape(-1, heads * size) @ matrix).view(len(x), *value(node).shape)
+
+    saving = 4 * site.lanes * new_bytes(terms) * BYTE - 10 * CALL
+    return Match([x], [node], scores, saving, shared=[vectors])
+
+
 ROWS = [
     Row("message passing", Stage.FORWARD, _messages, 1e-5, [LIBRARY]),
     Row("edge filter", Stage.FORWARD, _filtered_messages, 1e-5, [LIBRARY, edge_filters.LIBRARY]),
+    Row("head scores", Stage.FORWARD, _head_scores, 1e-5),
     Row("softmax over neighbours", Stage.FORWARD, _softmaxes, 1e-5, [LIBRARY]),
 ]

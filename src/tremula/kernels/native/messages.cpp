@@ -31,6 +31,9 @@ KERNEL gather_sum(long nodes, long groups, long size, const long* starts, const 
                   const long* others, const float* weights, const float* rows, float* sums,
                   const float* own, float* products) {
   const long width = groups * size, edges = starts[nodes];
+  // If whole runs fit a vector, it takes `packed` of them at once.
+  const long packed = size == 0 || kLanes % size ? 0 : kLanes / size;
+  const Ints lanes = lane_numbers(), runs = lanes / int(most(size, 1)), firsts = lanes * int(size);
   for_nodes(nodes, starts, width, [&](long node) {
     float* sum_row = sums + node * width;
     const float* own_row = own ? own + node * width : nullptr;
@@ -42,13 +45,20 @@ KERNEL gather_sum(long nodes, long groups, long size, const long* starts, const 
       if (weights) prefetch(weights + later * groups, groups);
       const float* row = rows + others[edge] * width;
       const float* weight = weights ? weights + edge * groups : nullptr;
-      for (long c = 0; size == 1 && c < width; c += kLanes) {
-        const long n = width - c;
-        const Vec x = load(row + c, n), w = weight ? load(weight + c, n) : splat(1);
+      if (own) __builtin_prefetch(products + later * groups, 1);
+      for (long c = 0, group = 0; packed && c < width; c += kLanes, group += packed) {
+        const long n = width - c, count = least(groups - group, packed);
+        const Vec x = load(row + c, n);
+        const Vec w = weight ? __builtin_shuffle(load(weight + group, count), runs) : splat(1);
         store(sum_row + c, load(sum_row + c, n) + w * x, n);
-        if (own) store(products + edge * width + c, x * load(own_row + c, n), n);
+        if (!own) continue;
+        Vec dots = x * load(own_row + c, n);
+        UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
+          if (distance < size) dots += __builtin_shuffle(dots, lanes ^ distance);
+        }
+        store(products + edge * groups + group, __builtin_shuffle(dots, firsts), count);
       }
-      for (long group = 0; size > 1 && group < groups; ++group) {
+      for (long group = 0; !packed && group < groups; ++group) {
         const Vec w = splat(weight ? weight[group] : 1);
         Vec dot{};
         for (long c = group * size, end = c + size; c < end; c += kLanes) {
