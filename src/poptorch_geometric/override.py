@@ -25,7 +25,7 @@ def register() -> None:
 def _begin() -> None:
     _active.append(stack := contextlib.ExitStack())
     stack.enter_context(experimental.experimental_mode("disable_dynamic_shapes"))
-    patches = [
+    patches: list[tuple[object, str, object]] = [
         (nn.aggr.Aggregation, "assert_sorted_index", lambda *_: None),
         (nn.ClusterGCNConv, "forward", _layers.cluster_gcn_conv),
         (nn.HeteroLinear, "forward", _layers.hetero_linear),

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -114,3 +116,14 @@ def test_the_first_graph_registers_its_parser():
     poptorch.registerCustomArgParser(BaseData, None)
     model = poptorch.inferenceModel(lambda graphs: graphs[0].x + 1)
     assert [int(model([Data(x=torch.tensor([n]))])) for n in (1, 5)] == [2, 6]
+
+
+def test_static_layers_need_no_import():
+    program = """
+import poptorch, torch
+from torch_geometric.utils import to_dense_batch
+model = poptorch.inferenceModel(lambda x, batch: to_dense_batch(x, batch, 0, 2, 2)[0])
+print(model(torch.tensor([4, 5, 6]), torch.tensor([0, 1, 1])).tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.strip() == "[[4, 0], [5, 6]]", done.stderr

@@ -1,6 +1,8 @@
 """Run the user's ``forward`` once, under the engine's capture."""
 
 import contextlib
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from poptorch import _blocks
 from poptorch._executor.anchors import Anchors
-from poptorch._executor.arguments import Args
+from poptorch._executor.arguments import Args, registerGeometricCustomArgParsers
 from poptorch._executor.batching import micro_batch
 from poptorch._executor.plan import total_replicas
 from poptorch._hooks import compile_hooks
@@ -21,6 +23,7 @@ from poptorch.options import Options
 from tremula._torch.tracing import is_fake
 from tremula.capture import capture_module
 from tremula.capture.containers import flatten, open_objects
+from tremula.errors import CaptureError
 from tremula.ops.normalization import strided_group_norm
 from tremula.plan import Grouping
 from tremula.program import Program
@@ -71,13 +74,27 @@ def trace(
 
     examples = [micro_batch(tensor, options) for tensor in arguments.tensors()]
     module = model if isinstance(model, torch.nn.Module) else None
-    program = capture_module(
-        module, call, examples, training=training, groups=groups, replicas=total_replicas(options)
-    )
+    replicas = total_replicas(options)
+    try:
+        program = capture_module(
+            module, call, examples, training=training, groups=groups, replicas=replicas
+        )
+    except CaptureError as error:
+        if not _lacked_static_graph_layers(error):
+            raise
+        registerGeometricCustomArgParsers()
+        return trace(model, arguments, options, training, groups, anchors)
     if constants:
         warnings.warn("Output expected to be on the IPU but is on cpu", stacklevel=2)
     program = anchors.complete(program)
     return Trace(program, results[0], constants, compilation.hints, compilation.loss_marked_by_user)
+
+
+def _lacked_static_graph_layers(error: CaptureError) -> bool:
+    """The SDK imports ``poptorch_geometric`` unasked. We do once PyG's dynamic code has failed."""
+    names = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__))
+    in_pyg = any(name.startswith("torch_geometric.") for name in names)
+    return in_pyg and "poptorch_geometric" not in sys.modules
 
 
 class _StridedGroupNorm(TorchFunctionMode):
