@@ -175,5 +175,5 @@ def _may_exist(name: str, called: bool) -> bool:
 
 def _offers(owner: Any, method: str) -> bool:
     """What is annotated with a class may be of any class derived from it."""
-    derived = owner.__subclasses__() if isinstance(owner, type) else ()
+    derived: list[type] = owner.__subclasses__() if isinstance(owner, type) else []
     return hasattr(owner, method) or any(_offers(kind, method) for kind in derived)
