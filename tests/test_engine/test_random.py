@@ -74,6 +74,16 @@ def test_complex(function):
         assert stats.ks_2samp(ours.numpy(), eager.numpy()).pvalue > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bounds"), [(torch.long, ()), (torch.long, (-(2**63), None)), (torch.double, ())]
+)
+def test_integers_fill_the_range_of_their_type(dtype, bounds):
+    def draw(x):
+        return torch.empty_like(x, dtype=dtype).random_(*bounds) / 2**63
+
+    assert stats.ks_2samp(sample(draw).flatten(), draw(torch.ones(SIZE))).pvalue > 1e-3
+
+
 def test_streams_are_independent():
     options = poptorch.Options().deviceIterations(3).replicationFactor(2).randomSeed(3)
     wrapper = poptorch.inferenceModel(lambda x: (torch.rand_like(x), torch.rand_like(x)), options)

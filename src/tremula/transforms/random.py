@@ -41,6 +41,8 @@ class _Draw:
         return (2 * self.exponential()).sqrt() * torch.cos(2 * math.pi * self.uniform())
 
     def integer(self, low: Any, high: Any) -> Tensor:
+        if isinstance(high, int) and high - low >= 2**63:  # The size of the range is no int64.
+            return 2 * self.integer(0, (high - low) // 2) + self.integer(0, 2) + low
         bits = ((self.uniform() / GRID).long() << 24) | (self.uniform() / GRID).long()
         if isinstance(high, int) and high - low > 2**48:
             bits = (bits << 15) | (self.uniform() * 2**15).long()
@@ -95,7 +97,7 @@ def _random(draw: _Draw, a: dict[str, Any]) -> Tensor:
     if dtype == torch.bool:
         return draw.integer(0, 2)
     largest = 2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max
-    return draw.integer(a.get("from", 0), min(int(largest), 2**31 - 1) + 1)
+    return draw.integer(a.get("from", 0), int(largest) + 1)
 
 
 _RULES: dict[Any, Callable[[_Draw, dict[str, Any]], Any]] = {
