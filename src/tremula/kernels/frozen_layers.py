@@ -135,7 +135,8 @@ def _plan(text: str) -> _Plan:
     places = _places(layers, banded)
     inputs = -min(name for layer in layers for name in layer.maps)
     where: dict[int | None, tuple[int, int]] = {~at: (2 + at, 0) for at in range(inputs)}
-    where |= {name: (0, place.start) for name, place in places.items()} | {len(layers) - 1: (1, 0)}
+    where |= {name: (0, place.start) for name, place in places.items()}
+    where[len(layers) - 1] = 1, 0
     table, weights = b"", 2 + inputs
     for at, layer in enumerate(layers):
         kind, *settings = layer.activation
