@@ -19,12 +19,14 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import poptorch
 from tremula.runtime.trial import Trial
+
+with mock.patch("torch.backends.disable_global_flags"):  # It would freeze them for every test.
+    from torch.testing._internal.common_methods_invocations import op_db
 
 LANES = 2
 REFUSALS = re.compile(
