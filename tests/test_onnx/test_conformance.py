@@ -75,11 +75,13 @@ def as_array(data):
 def error_of(case, tuning):
     from onnx.backend.test.runner import Runner
 
+    # With AVX-512, PyTorch's own GELU is off by 4e-7 far below zero.
+    atol = max(case.atol, 1e-6) if "geglu" in case.name else case.atol
     try:
         prepared = backend.prepare(case.model, tuning=tuning)
         for inputs, outputs in case.data_sets:
             results = prepared.run(inputs)
-            Runner.assert_similar_outputs(as_array(list(outputs)), results, case.rtol, case.atol)
+            Runner.assert_similar_outputs(as_array(list(outputs)), results, case.rtol, atol)
     except Exception as error:
         return error
     return None
