@@ -21,6 +21,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def default_precision():
+    """The benchmark's peers turn TF32 off for their whole process."""
+    yield
+    torch.backends.cudnn.allow_tf32 = True
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
