@@ -34,7 +34,11 @@ def prepare(workload: Workload, device: str, backend: str = "auto") -> Callable[
             states = {name: optimizer.state.get(x) for name, x in weights.items()}
             return found | {"gradient": sketches((n, s[slot]) for n, s in states.items() if s)}
 
-        return Side(lambda: step(*(x.to(device) for x in next(stream))).item(), result)
+        def state_bytes() -> int:
+            states = (x for state in optimizer.state.values() for x in state.values())
+            return sum(x.nbytes for x in states if isinstance(x, torch.Tensor))
+
+        return Side(lambda: step(*(x.to(device) for x in next(stream))).item(), result, state_bytes)
 
     def infer() -> Side:
         run = tremula.compile(model, **settings)
