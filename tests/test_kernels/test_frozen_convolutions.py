@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import poptorch
-from tests.test_kernels.support import assert_within, bound, scrambled
+from tests.test_engine.models import Classifier
+from tests.test_engine.test_calls import Worth, set_worth
+from tests.test_kernels.support import assert_within, bound, check_training, scrambled
 from tremula.kernels import frozen_layers
 from tremula.kernels.chains.operators import Activation, Kind
 from tremula.kernels.convolutions import Geometry
@@ -126,6 +128,14 @@ class Linears(nn.Module):
 def test_linear_layers_take_their_activations(rows):
     torch.manual_seed(0)
     assert check(Linears(), torch.randn(2, rows, 9), "packed product")["packed product"] == 4
+
+
+def test_training_on_many_rows_keeps_no_packed_copies(monkeypatch):
+    """Repeated layers have routines of their own, whose outputs do not show that they train."""
+    set_worth(monkeypatch, Worth(2, 2))
+    frozen = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()).requires_grad_(False) for _ in range(6)]
+    model = Classifier(nn.Linear(6, 8), *frozen, nn.Linear(8, 4))
+    assert "packed product" not in check_training(model, model.data(400), ["product"]).kernels
 
 
 class Blocks(nn.Module):

@@ -38,6 +38,8 @@ class Chooser:
     """How many layers share the graphs, and so the wait for a row's library."""
     compiled: bool = False
     """Whether the graphs are known to be for Inductor."""
+    trains: bool = False
+    """Whether they are parts of a training step."""
 
     @property
     def fuses(self) -> bool:
@@ -73,7 +75,8 @@ class Chooser:
                 prepared = row.prepare(graph) if row.prepare else graph
                 if prepared is not graph and self._buildable([row]):
                     graph = prepared
-            if matches := self.choose(stage, Site(graph, frozen=frozen_nodes(graph, unchanging))):
+            site = Site(graph, frozen=frozen_nodes(graph, unchanging), trains=self.trains)
+            if matches := self.choose(stage, site):
                 graph = _spliced(graph, matches, self.device)
         return graph
 

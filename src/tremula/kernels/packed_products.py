@@ -28,7 +28,6 @@ LIBRARY = Library("packed_products.cpp")
 _FEWEST_ROWS, _MOST_ROWS = 4, 384
 """Outside these, a packed copy of a large weight gains too little for its memory."""
 _SMALL_WEIGHT = 1 << 21
-_OF_TRAINING = ("state", "optimizer", "accumulator", "gradient", "stash", "cotangent")
 
 
 @kernel_operator("(Tensor right) -> Tensor")
@@ -63,8 +62,7 @@ def _pays(site: Site, rows: int, weight: Tensor) -> bool:
     if _FEWEST_ROWS <= rows <= _MOST_ROWS:
         return True
     # In training, many rows are better left to the product that skips rows of zeros.
-    trains = any(key.kind in _OF_TRAINING for key in site.graph.outputs)
-    return not trains and weight.numel() <= _SMALL_WEIGHT
+    return not site.trains and weight.numel() <= _SMALL_WEIGHT
 
 
 @at(aten.mm.default, aten.addmm.default)

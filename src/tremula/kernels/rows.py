@@ -75,6 +75,8 @@ class Site:
     """In the forward stage, the nodes that a gradient may flow through."""
     frozen: Collection[fx.Node] = frozenset()
     """In a routine, what follows from unchanging weights alone, and so is computed only once."""
+    trains: bool = False
+    """In a routine, whether it is a part of a training step."""
 
     @cached_property
     def outputs(self) -> frozenset[fx.Node]:

@@ -72,7 +72,11 @@ class Routine:
 def chooser_for(layout: Layout, device: torch.device) -> Chooser:
     tuning = layout.plan.tuning
     return Chooser(
-        device, Cache(folder_for(tuning)), tuning.kernels, compiled=tuning.backend == "inductor"
+        device,
+        Cache(folder_for(tuning)),
+        tuning.kernels,
+        compiled=tuning.backend == "inductor",
+        trains=layout.plan.optimizer is not None,
     )
 
 
