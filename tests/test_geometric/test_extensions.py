@@ -15,6 +15,7 @@ from torch_geometric.data.data import BaseData, Data
 
 import poptorch
 from poptorch_geometric import TrainingStepper
+from tests.test_geometric.support import WithLoss
 
 
 @pytest.fixture
@@ -47,16 +48,6 @@ def pyg_lib(define, monkeypatch):
     monkeypatch.setattr(torch_geometric.typing, "WITH_KNN", True)
     arguments = "Tensor x, Tensor y, Tensor? ptr_x, Tensor? ptr_y, int k, bool cosine, int workers"
     define("pyg", f"knn({arguments}) -> Tensor", knn)
-
-
-class WithLoss(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, *args):
-        result = self.layer(*args)
-        return result, nn.functional.mse_loss(result, torch.ones_like(result))
 
 
 @pytest.mark.parametrize(

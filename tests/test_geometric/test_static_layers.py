@@ -4,25 +4,15 @@ import math
 
 import pytest
 import torch
-from torch import nn
 from torch_geometric import nn as layers
 
 import poptorch
 from poptorch_geometric import TrainingStepper, ops
+from tests.test_geometric.support import WithLoss
 
 EDGES = torch.tensor([[0, 1, 2, 2, 3, 4, 5, 5], [1, 0, 2, 1, 1, 3, 4, 0]])
 LOOPED = torch.cat([EDGES[:, 3:], torch.arange(6).expand(2, -1)], 1)
 KINDS = torch.tensor([0, 0, 0, 1, 1, 1])
-
-
-class WithLoss(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, *args):
-        result = self.layer(*args)
-        return result, nn.functional.mse_loss(result, torch.ones_like(result))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from tremula._torch.tracing import Tracer
 from tremula.cache import Cache
-from tremula.graph import Apply, Graph, Key, Spec, add_call, ancestors, is_view, value
+from tremula.graph import Apply, Graph, Key, Spec, add_call, ancestors, is_view, map_operands, value
 from tremula.kernels.builds import require
 from tremula.kernels.frozen import frozen_nodes
 from tremula.kernels.registry import ROWS
@@ -160,8 +160,7 @@ def run(
             given = ([x and values[x] for x in nodes] for nodes in (step.inputs, step.shared))
             values.update(zip(step.outputs, apply_match(step, *given), strict=True))
         else:
-            operands: Any = fx.map_arg((step.args, step.kwargs), values.__getitem__)
-            values[step] = apply(step, operands[0], dict(operands[1]))
+            values[step] = apply(step, *map_operands(step, values.__getitem__))
 
 
 def call_match(match: Match, *operands: Tensor | None) -> Sequence[Tensor]:

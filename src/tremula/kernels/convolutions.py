@@ -71,10 +71,16 @@ class Geometry:
         return math.prod(self.output) * math.prod(self.weight[1:])
 
     @property
-    def patches(self) -> int:
-        """Of 4x4 pixels, for Winograd's method."""
+    def has_few_channels(self) -> bool:
+        """A tap's sum is then too short. But a row of taps is adjacent in memory."""
+        return self.groups == 1 and self.dilation[1] == 1 and self.weight[1] < _FEW_CHANNELS
+
+    def patches(self, side: int = 4) -> int:
+        """Squares of the result, for Winograd's method."""
         sizes = zip(self.output[2:], self.dilation, strict=True)
-        return self.input[0] * math.prod(gap * math.ceil(size / (4 * gap)) for size, gap in sizes)
+        return self.input[0] * math.prod(
+            gap * math.ceil(size / (side * gap)) for size, gap in sizes
+        )
 
     def for_kernel(self, steps: Sequence[int] = (0,) * 4, join_taps: bool = False) -> Any:
         """As ``struct Convolution``. Joined, a row of taps is one tap with more channels."""
@@ -99,8 +105,8 @@ def empty_image(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def with_joined_taps(x: Tensor, g: Geometry) -> tuple[Tensor, Geometry, bool]:
-    """With few channels, a tap's sum is too short. But a row of taps is adjacent in memory."""
-    if g.groups > 1 or g.dilation[1] > 1 or g.weight[1] >= _FEW_CHANNELS:
+    """With few channels, the image is padded so that a row of taps can be read as one."""
+    if not g.has_few_channels:
         return channels_last(x), g, False
     if pad := g.padding[1]:
         x = F.pad(x.permute(0, 2, 3, 1), (0, 0, pad, pad)).permute(0, 3, 1, 2)
@@ -194,7 +200,7 @@ def _by_windows(g: Geometry) -> _Method | None:
 def _by_winograd(g: Geometry) -> _Method | None:
     if (*g.weight[2:], *g.stride) != (3, 3, 1, 1) or not _by_windows(g):
         return None
-    patches, filters, channels = g.patches, g.weight[0] // g.groups, g.weight[1]
+    patches, filters, channels = g.patches(), g.weight[0] // g.groups, g.weight[1]
     # Transforming a number costs as much as some twenty multiplications.
     transforms = 20 * (patches * (channels + filters) + channels * filters)
     work = 36 * g.groups * (patches * channels * filters + transforms)

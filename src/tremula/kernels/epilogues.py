@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from tremula.graph import value
+from tremula.graph import family_of, value
 from tremula.kernels.chains.operators import Activation, Kind
 from tremula.kernels.chains.patterns import activation_at
 from tremula.kernels.rows import Site, are_float32, arguments
@@ -19,7 +19,7 @@ def next_reader(site: Site, node: fx.Node, axes: int) -> tuple[fx.Node, fx.Node]
     """The only reader, past views that keep the last ``axes``, and the view that it reads."""
     kept = value(node).shape[-axes:]
     while user := site.only_user(node):
-        if getattr(user.target, "overloadpacket", None) not in _RESHAPES:
+        if family_of(user) not in _RESHAPES:
             return user, node
         if value(user).shape[-axes:] != kept:
             break

@@ -19,7 +19,6 @@ from tremula.kernels.library import Library, kernel_operator
 LIBRARY = Library("frozen_convolutions.cpp")
 WIDE = 64
 """Filters are padded to a multiple of this."""
-_FEW_CHANNELS = 16
 _SMALLEST_BANDED_MAP, _MOST_BANDED_WEIGHTS, _MOST_BANDED_LAYERS = 1 << 17, 1 << 16, 8
 
 
@@ -193,11 +192,6 @@ def window_layer(method: Method, shape: Sequence[int], *axes: Sequence[int]) -> 
     return Layer(method, geometry, shape, [batch, channels, *(axis[0] for axis in axes)], ~0)
 
 
-def has_few_channels(g: Geometry, method: Method) -> bool:
-    """A tap's sum is then too short. But in a padded image, a row of taps is adjacent in memory."""
-    return method == Method.WINDOWS and g.dilation[1] == 1 and g.weight[1] < _FEW_CHANNELS
-
-
 def frozen_convolution(
     g: Geometry,
     method: Method,
@@ -209,7 +203,7 @@ def frozen_convolution(
 ) -> Tensor:
     """``activation(convolution(x) + bias + addend)``, of tensors that are not empty."""
     layers = []
-    if joined := has_few_channels(g, method):
+    if joined := method == Method.WINDOWS and g.has_few_channels:
         (height, width), pad = g.input[2:], g.padding[1]
         padder = Method.PAD_PLANES if x.is_contiguous() else Method.PAD_PIXELS
         axes = (height, 1, 1, 0, 1), (width + 2 * pad, 1, 1, pad, 1)

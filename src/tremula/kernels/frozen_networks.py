@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import value
+from tremula.graph import family_of, value
 from tremula.kernels.chains.operators import max_pool
 from tremula.kernels.chains.patterns import is_mean_over_pixels
 from tremula.kernels.frozen_layers import (
@@ -86,7 +86,7 @@ def _aliases(node: fx.Node) -> dict[fx.Node, Tensor]:
     work = [node]
     for source in work:
         for user in source.users:
-            packet, x = getattr(user.target, "overloadpacket", None), found[source]
+            packet, x = family_of(user), found[source]
             if packet not in (*_VIEWS, *_MOVES, *_COPIES) or value(user).numel() != x.numel():
                 continue
             if packet in _MOVES:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import new_bytes, value
+from tremula.graph import family_of, new_bytes, value
 from tremula.kernels import edge_filters
 from tremula.kernels.messages import LIBRARY, EdgeSoftmax, Messages
 from tremula.kernels.rows import (
@@ -203,7 +203,7 @@ def _column(node: Any) -> Hashable:
     """Equal for indices that hold the same numbers, though each has been checked on its own."""
     if not isinstance(node, fx.Node):
         return node
-    if getattr(node.target, "overloadpacket", None) in _SAME_COLUMN:
+    if family_of(node) in _SAME_COLUMN:
         source = node.all_input_nodes[0]
         if _is_column(node) and _is_column(source) and len(value(node)) == len(value(source)):
             return _column(source)

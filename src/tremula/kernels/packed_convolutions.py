@@ -3,7 +3,6 @@
 The weights are scaled and packed by operators that ``frozen.hoist`` then takes out.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,7 +19,6 @@ from tremula.kernels.frozen_layers import (
     STORED_POINTS,
     Method,
     frozen_convolution,
-    has_few_channels,
 )
 from tremula.kernels.rows import (
     BYTE,
@@ -84,8 +82,7 @@ def _by_winograd(g: Geometry) -> Choice | None:
         return None
     shares = {}
     for method, side, points in _PATCHES.get(stride, ()):
-        sizes = zip(g.output[2:], g.dilation, strict=True)
-        patches = g.input[0] * math.prod(gap * math.ceil(n / (side * gap)) for n, gap in sizes)
+        patches = g.patches(side)
         # The packed weights are larger, and a few patches cannot hide reading them.
         products = max(points * patches, STORED_POINTS[method] * 4 * BYTE / MULTIPLICATION)
         work = products * channels * filters + 5 * side * points * patches * (channels + filters)
@@ -118,7 +115,7 @@ def _match(choose: Callable[[Geometry], Choice | None], site: Site, node: fx.Nod
     if method is not None:  # oneDNN's would hide NaN.
         epilogue = with_activation(site, epilogue, 3)
     last, x = epilogue.result, a["input"]
-    if method is not None and has_few_channels(g, method) and x.target is aten.clone.default:
+    if method == Method.WINDOWS and g.has_few_channels and x.target is aten.clone.default:
         x = x.args[0]  # Padding puts the channels last as well.
 
     def convolve(x: Tensor, addend: Any, weight: Tensor, bias: Any, *statistics: Any) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tremula.graph import ancestors, call, descendants, new_bytes, value
+from tremula.graph import ancestors, call, descendants, family_of, new_bytes, value
 from tremula.kernels.embeddings import LIBRARY, add_rows, spread_rows, sum_bags, summed_rows
 from tremula.kernels.library import kernel_operator
 from tremula.kernels.rows import BYTE, CALL, Match, Row, Site, Stage, are_float32, arguments, at
@@ -21,13 +21,9 @@ aten = torch.ops.aten
 _SAME = (aten.detach, aten.alias, aten.clone)
 
 
-def _family(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _is_element_wise(node: fx.Node, shape: torch.Size) -> bool:
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if not tagged and _family(node) not in (*_SAME, aten._to_copy):
+    if not tagged and family_of(node) not in (*_SAME, aten._to_copy):
         return False
     result = value(node)
     return isinstance(result, Tensor) and result.shape == shape and result.is_contiguous()
@@ -43,7 +39,7 @@ def _simplified(node: fx.Node, args: Sequence[Any], zero: Tensor) -> Tensor | No
         single = all(not isinstance(x, Tensor) or x.numel() == 1 for x in factors)
         return single and any(x is zero for x in factors)
 
-    family = _family(node)
+    family = family_of(node)
     if family in _SAME:
         return args[0]
     if family is aten.where:
@@ -118,7 +114,7 @@ class _Region:
         for node in self.nodes:
             others = [x for x in node.args if x is not current]
             tables = [x for x in others if isinstance(x, fx.Node) and value(x).numel() > 1]
-            family = _family(node)
+            family = family_of(node)
             if node.kwargs or len(others) != len(node.args) - 1:
                 return None
             if family in (aten.add, aten.addcmul) and table is None and tables == [node.args[0]]:
