@@ -197,10 +197,11 @@ def test_a_graph_data_set_reads_what_it_has_saved(tmp_path):
     assert done.stdout == "5 defaultdict [0, 2, 5]\n", done.stderr
 
 
-def test_a_sampler_may_pass_its_data_source_on(tmp_path):
+def test_a_sampler_may_pass_its_data_source_on_and_a_mask_may_be_bytes(tmp_path):
     write(
         tmp_path / "sample.py",
         """
+        import torch
         from torch.utils.data import DataLoader, Sampler
 
         class Backwards(Sampler):
@@ -212,10 +213,18 @@ def test_a_sampler_may_pass_its_data_source_on(tmp_path):
                 return reversed(range(self.count))
 
         print(*DataLoader("abc", None, sampler=Backwards("abc")))
+
+        x, mask = torch.tensor([1.0, 2, 3], requires_grad=True), torch.tensor([2, 0, 1]).byte()
+        y = x.masked_fill(mask, 7)
+        (y.sum() + 5 * x.masked_select(mask).sum()).backward()
+        z = torch.zeros(3).masked_scatter(mask, x.detach()).masked_fill(1 - mask.sign(), y[1])
+        y[mask] = 0
+        print(*(each.int().tolist() for each in (x.grad, y, z)))
         """,
     )
     done = run(*TREMULA, "run", "sample.py")
-    assert done.stdout == "c b a\n", done.stderr
+    assert done.stdout == "c b a\n[5, 1, 5] [0, 2, 0] [1, 2, 2]\n", done.stderr
+    assert "kernel" not in done.stderr
 
 
 def test_horovod_is_supplied_under_poprun_only_when_asked_for(tmp_path):

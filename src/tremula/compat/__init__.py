@@ -6,6 +6,7 @@ processes too. It holds ``horovod``, and a ``sitecustomize`` that calls ``instal
 
 import os
 from collections.abc import Mapping
+from types import ModuleType
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -21,6 +22,10 @@ def install() -> None:
     """Change this process. Nothing heavy is imported: each change waits for its module."""
     from tremula.compat import checkpoints, extensions, imports, libraries, old_python, old_torch
 
+    def prepare_torch(torch: ModuleType) -> None:
+        checkpoints.allow_arguments(torch)
+        old_torch.allow_byte_masks(torch)
+
     libraries.pretend_built()
     extensions.supply()
     imports.call_after(
@@ -29,7 +34,7 @@ def install() -> None:
             "dataclasses": old_python.allow_shared_defaults,
             "ctypes": libraries.skip_loading,
             "examples_utils.load_lib_utils.load_lib_utils": libraries.skip_building,
-            "torch": checkpoints.allow_arguments,
+            "torch": prepare_torch,
             "torch.utils.data.sampler": old_torch.allow_data_source,
             "torch_geometric.data": checkpoints.allow_graphs,
             "torch_geometric.loader.cluster": checkpoints.allow_clusters,
