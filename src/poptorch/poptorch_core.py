@@ -37,12 +37,20 @@ class TestErrorType(enum.Enum):
 
 
 def _throwTestError(kind: TestErrorType) -> NoReturn:
-    """Raise an error on purpose, to try out a handler, as the SDK's user guide does."""
+    """Raise an error on purpose, to try out a handler, as the SDK's user guide does.
+
+    It has the form of the SDK's: nested contexts follow the line in ``location``, and a link
+    error's message ends with a sample of a linker's output.
+    """
     message = f"This {kind.name} error was raised on purpose."
-    text = f"'{kind.value}': {message}"
+    if kind is TestErrorType.PoplarLinkError:
+        message += " Output: Library -lfoo not found"
+    contexts = ("  [0] throwTestError::bottomLevel", "  [1] throwTestError::topLevel")
+    location = "\n".join([user_source() or "", *contexts])
+    text = f"'{kind.value}': {message}\nError raised in: {location}"
     error = UnrecoverableError(text) if kind is TestErrorType.PoplarUnrecoverable else Error(text)
     if kind is TestErrorType.PoplarRecoverableFullReset:
         error = RecoverableError(text)
         error.recovery_action = "FULL_RESET"
-    error.type, error.message, error.location = kind.value, message, user_source() or ""
+    error.type, error.message, error.location = kind.value, message, location
     raise error

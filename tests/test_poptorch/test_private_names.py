@@ -84,3 +84,12 @@ def test_operators_in_torchs_namespace_are_differentiable():
 def test_errors_can_be_caught_by_their_native_name():
     with pytest.raises(poptorch.poptorch_core.Error, match="Couldn't find a loss"):
         poptorch.trainingModel(Regression())(batch()[0])
+
+
+def test_an_error_on_purpose_keeps_its_contexts_out_of_its_message():
+    core = poptorch.poptorch_core
+    with pytest.raises(poptorch.RecoverableError, match="topLevel") as caught:
+        core._throwTestError(core.TestErrorType.PoplarRecoverableFullReset)
+    line, *contexts = caught.value.location.splitlines()
+    assert line.startswith(__file__) and len(contexts) == 2
+    assert "Level" not in caught.value.message
