@@ -40,6 +40,11 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tremula"
 
 
+def inside(folder: str | os.PathLike[str]) -> Path:
+    """The cache in a folder that a PopTorch program names, which may hold other things too."""
+    return Path(folder) / "tremula"
+
+
 def folder_for(tuning: "Tuning") -> Path:
     return Path(tuning.cache_dir).expanduser().absolute() if tuning.cache_dir else default_folder()
 
@@ -123,7 +128,9 @@ class Cache:
             return entry
 
     def create(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        """Private, like a parent that it makes: whoever may write there could swap the code."""
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
 
     def remember(self, key: str, verdict: Any) -> None:
         """Keep a JSON value, unless another process was first. Losing it costs only time."""

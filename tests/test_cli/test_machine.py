@@ -67,11 +67,14 @@ def test_clearing_spares_what_is_being_built(tremula, tmp_path):
 
 
 def test_cache_finds_a_programs_own_folder(tremula, tmp_path, monkeypatch):
-    usual, own = fill(tmp_path / "cache", 1), fill(tmp_path / "exe", 2)
+    usual, own = fill(tmp_path / "cache", 1), fill(tmp_path / "exe/tremula", 2)
+    earlier = fill(tmp_path / "exe", 1)  # Where release 0.1.0 put it.
     monkeypatch.setenv("POPTORCH_CACHE_DIR", "exe")
-    assert "size 2.0 MB" in rows(tremula("cache")[1])
+    assert "size 3.0 MB" in rows(tremula("cache")[1])
     tremula("cache", "--folder", "cache", "clear")
     assert own.exists() and not usual.exists()
+    tremula("cache", "--folder", "exe", "clear")
+    assert not own.exists() and not earlier.exists()
     status, text = tremula("cache", "clear", "--folder", "missing")
     assert status == 2 and "no folder 'missing'" in text
 

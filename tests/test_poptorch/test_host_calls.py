@@ -132,5 +132,6 @@ def test_compiled_code_calls_the_host_and_is_cached_apart_from_the_function(tmp_
         model, expected = compiled(function), torch.where(x.sum(1, True) > 0, function(x), -x)
         torch.testing.assert_close(model(x), expected.tanh().tanh())
         assert model.summary().backend == "inductor"
-        entries.append(set(tmp_path.iterdir()))
+        (folder,) = tmp_path.iterdir()  # All that the user's folder gains.
+        entries.append(set(folder.iterdir()))
     assert entries[0] and entries[0] == entries[1]

@@ -141,4 +141,4 @@ def test_our_files_are_private_whatever_the_umask(tmp_path, monkeypatch):
     paths = [path for path in tmp_path.rglob("*") if path.parent != entry]
     assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o77] == []
     assert list((tmp_path / "pool").iterdir())
-    assert list((tmp_path / "off-chip").iterdir()) == []  # Its file has no name.
+    assert list((tmp_path / "off-chip/tremula").iterdir()) == []  # Its file has no name.

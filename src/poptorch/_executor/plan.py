@@ -17,6 +17,7 @@ from poptorch.enums import (
     VariableRetrievalMode,
 )
 from poptorch.options import Options
+from tremula.cache import inside
 from tremula.plan import (
     Grouping,
     Keep,
@@ -91,7 +92,7 @@ def make_plan(
         accumulator_location=_location(options, "location_accumulator", phased),
         activation_location=_location(options, "location_activation", offloads),
         tuning=Tuning(
-            **options.Tremula.toDict() | ({"cache_dir": cache} if cache else {}),
+            **options.Tremula.toDict() | ({"cache_dir": str(inside(cache))} if cache else {}),
             show_progress=options._show_compilation_progress_bar,
         ),
     )

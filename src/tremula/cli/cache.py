@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tremula import cache
@@ -18,8 +19,14 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
     given = parser.parse_intermixed_args(words)
     if given.folder and not given.folder.is_dir():
         raise TremulaError(f"There is no folder {str(given.folder)!r}.")
-    chosen = cache.Cache(given.folder or chosen_folder())
-    before = chosen.usage()
+    folder = given.folder or _named_folder() or cache.default_folder()
+    caches = [cache.Cache(folder), cache.Cache(cache.inside(folder))]
+
+    def usage() -> cache.Usage:
+        own, inner = (each.usage() for each in caches)
+        return replace(own, entries=own.entries + inner.entries, size=own.size + inner.size)
+
+    before = usage()
     if given.action == "show":
         rows = [
             ("folder", before.directory),
@@ -29,8 +36,9 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
         ]
         print(columns(rows))
         return 0
-    chosen.trim(0)
-    after = chosen.usage()
+    for each in caches:
+        each.trim(0)
+    after = usage()
     print(f"Freed {_megabytes(max(0, before.size - after.size))} in {after.directory}.")
     if after.size:
         print(
@@ -41,8 +49,12 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
 
 def chosen_folder() -> Path:
     """Where a PopTorch program that starts in this environment keeps its compiled code."""
+    return cache.inside(folder) if (folder := _named_folder()) else cache.default_folder()
+
+
+def _named_folder() -> Path | None:
     folder = os.environ.get("POPTORCH_CACHE_DIR")
-    return Path(folder).absolute() if folder else cache.default_folder()
+    return Path(folder).absolute() if folder else None
 
 
 def _megabytes(size: int) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tremula.cache import Cache
 from tremula.errors import DeviceError
 from tremula.graph import Key, Spec
 from tremula.transforms.layout import Slot
@@ -46,7 +47,7 @@ def _mapped(specs: Sequence[Spec], folder: Path) -> list[Tensor]:
     lengths = (-(-max(spec.nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE for spec in specs)
     *offsets, size = itertools.accumulate(lengths, initial=0)
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        Cache(folder).create()
         with tempfile.TemporaryFile(dir=folder) as file:
             _reserve(file.fileno(), size)
             memory = mmap.mmap(file.fileno(), size)
