@@ -6,8 +6,8 @@ import pytest
 from onnx import external_data_helper
 
 import tremula.onnx as importer
-from tests.test_onnx.models import assert_same, build, gradients, ints, normal, run
-from tremula.onnx import ModelError
+from tests.test_onnx.models import assert_same, build, eagerly, gradients, ints, normal, oracle, run
+from tremula.onnx import ModelError, backend
 
 X, W = {"x": normal(2, 3)}, {"w": normal(3, 4)}
 
@@ -164,3 +164,22 @@ def test_names_are_only_data():
 def test_a_future_opset_is_refused():
     with pytest.raises(ModelError, match="Upgrade it"):
         importer.check_model(build("y = Neg(x)", X, opset=onnx.defs.onnx_opset_version() + 1))
+
+
+@pytest.mark.parametrize(
+    "w", [np.float16([0.5, -3, 7]), np.int8([-1, 2, 3]), np.uint16([1, 60000, 3]), np.ones(3, bool)]
+)
+def test_tensors_that_the_sdk_packed_have_their_values_on_every_path(w, tmp_path):
+    model = build("a = Cast<to=1>(w) y = Mul(x, a)", X, {"w": w})
+    tensor, entries = model.graph.initializer[0], 2 if w.dtype == np.float16 else 3
+    tensor.ClearField("raw_data")
+    tensor.int32_data.extend(np.frombuffer(w.tobytes().ljust(4 * entries, b"\0"), "<i4"))
+    data, expected = model.SerializeToString(), [X["x"] * w.astype(np.float32)]
+    (tmp_path / "sdk.onnx").write_bytes(data)
+    for source in (model, data, tmp_path / "sdk.onnx"):
+        assert_same(eagerly(importer.load(source), X), expected)
+        assert_same(backend.prepare(source).run(X), expected)
+    assert_same(run(model, X), expected)
+    assert model.SerializeToString() == data
+    importer.save(importer.load(data), tmp_path / "saved.onnx")
+    assert_same(oracle(onnx.load(tmp_path / "saved.onnx"), X), expected)

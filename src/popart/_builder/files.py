@@ -12,7 +12,6 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import EncodeError
 
-from popart._builder.packed import unpack
 from popart._errors import popart_exception
 from tremula import files
 from tremula.onnx import ModelError
@@ -87,7 +86,6 @@ class StoredModel:
                 "is either a valid path to an existing onnx model file, or is a valid onnx "
                 "ModelProto string."
             ) from error
-        unpack(model)
         _known.update(place.file for place in places.values())
         names = {tensor.name for tensor in model.graph.initializer}
         in_order = sorted(places.items(), key=lambda item: item[1])

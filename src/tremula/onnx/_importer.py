@@ -21,6 +21,7 @@ from tremula.onnx._inputs import bind_inputs
 from tremula.onnx._lowering import Lowering
 from tremula.onnx._node import Node, Value, constant_of
 from tremula.onnx._operators.elementwise import where
+from tremula.onnx._packed import unpacked
 from tremula.onnx._rewrites import live_steps, rewrite
 from tremula.onnx._step import Step, blaming
 from tremula.onnx._structure import describe, initializers
@@ -173,7 +174,7 @@ def lower(
     as the loss. Initializers are frozen unless ``state`` names them. ``constants`` fixes
     the values of inputs or frozen initializers.
     """
-    dialect = dialect or Dialect()
+    model, dialect = unpacked(model), dialect or Dialect()
     check_model(model, dialect)
     graph = model.graph
     outputs = [info.name for info in graph.output] if outputs is None else list(outputs)

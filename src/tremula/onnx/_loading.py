@@ -1,7 +1,7 @@
 """Read a model, and its external data from inside its own folder only."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tremula.onnx._errors import ExternalDataError, ModelError, raise_together
-from tremula.onnx._structure import all_nodes, subgraphs
+from tremula.onnx._packed import unpacked
+from tremula.onnx._structure import tensors_of
 
 Source = onnx.ModelProto | bytes | str | os.PathLike[str]
 _MOST_NAMES = 20
@@ -27,10 +28,10 @@ class Place(NamedTuple):
 def load_model(source: Source) -> onnx.ModelProto:
     """A model from a path or from serialised bytes, with all its data in memory.
 
-    A ModelProto is returned as it is. Operators are checked later, against a dialect.
+    A ModelProto is never changed. Operators are checked later, against a dialect.
     """
     if isinstance(source, onnx.ModelProto):
-        return source
+        return unpacked(source)
     if isinstance(source, bytes):
         return _parse(source, "The data")
     if not isinstance(source, str | os.PathLike):
@@ -104,25 +105,7 @@ def _parse(data: bytes, origin: str) -> onnx.ModelProto:
         ) from error
     if not model.HasField("graph"):
         raise ModelError(f"{origin} is not a valid ONNX model: it has no graph.")
-    return model
-
-
-def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor in a model, and an empty one for each attribute that holds none."""
-    graphs = [model.graph]
-    attributes = [item for function in model.functions for item in function.attribute_proto]
-    for owner in (model.graph, *model.functions):
-        for node in all_nodes(owner.node):
-            graphs += subgraphs(node)
-            attributes += node.attribute
-    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    for graph in graphs:
-        yield from graph.initializer
-    for attribute in attributes:
-        yield from (attribute.t, *attribute.tensors)
-        sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
+    return unpacked(model)
 
 
 def _locate(location: str, model: Path | None) -> Path:

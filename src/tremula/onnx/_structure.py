@@ -42,6 +42,24 @@ def all_nodes(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.
             yield from all_nodes(graph.node, depth + 1)
 
 
+def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor in a model, and an empty one for each attribute that holds none."""
+    graphs = [model.graph]
+    attributes = [item for function in model.functions for item in function.attribute_proto]
+    for owner in (model.graph, *model.functions):
+        for node in all_nodes(owner.node):
+            graphs += subgraphs(node)
+            attributes += node.attribute
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    for graph in graphs:
+        yield from graph.initializer
+    for attribute in attributes:
+        yield from (attribute.t, *attribute.tensors)
+        sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
 def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
     return {
         **{tensor.name: tensor for tensor in graph.initializer},

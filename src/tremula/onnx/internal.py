@@ -2,7 +2,7 @@
 
 from tremula.onnx._errors import ExternalDataError
 from tremula.onnx._limits import check_size
-from tremula.onnx._loading import Place, load_with_places, tensors_of
+from tremula.onnx._loading import Place, load_with_places
 from tremula.onnx._operators.common import (
     along,
     as_type,
@@ -23,7 +23,7 @@ from tremula.onnx._operators.shapes import pad_constant
 from tremula.onnx._saving import save_model, serialize, write_tensors
 from tremula.onnx._schemas import domain_of, find_schema, has_body, opsets_of
 from tremula.onnx._step import Step
-from tremula.onnx._structure import subgraphs
+from tremula.onnx._structure import subgraphs, tensors_of
 from tremula.onnx._table import Row
 from tremula.onnx._types import type_name
 

@@ -4,14 +4,14 @@ ONNX gives each element of a narrow type a whole entry of ``int32_data`` or ``ui
 SDK copies the tensor's bytes into the field instead, and fills what is left of it with zeros.
 """
 
+import copy
 import math
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tremula.onnx import all_nodes
-from tremula.onnx.internal import tensors_of
+from tremula.onnx._structure import all_nodes, tensors_of
 
 _SDK_MARK = "__debug_info_id"
 """The SDK's Builder gives this attribute to its nodes."""
@@ -28,24 +28,32 @@ _LIMITS: dict[int, tuple[int, int]] = {
 """The entries that ONNX's own encoding can have, by type."""
 
 
-def unpack(model: onnx.ModelProto) -> None:
-    """Moves the bytes of each packed tensor to ``raw_data``."""
+def unpacked(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, or if it has packed tensors, a copy with their bytes in ``raw_data``."""
     nodes = all_nodes(model.graph.node)
     by_sdk = any(item.name == _SDK_MARK for node in nodes for item in node.attribute)
-    for tensor in tensors_of(model):
-        if tensor.data_type in _LIMITS:
-            _unpack(tensor, by_sdk)
+    found = [_packed_bytes(tensor, by_sdk) for tensor in tensors_of(model)]
+    if not any(found):
+        return model
+    model = copy.deepcopy(model)
+    for tensor, data in zip(tensors_of(model), found, strict=True):
+        if data:
+            tensor.ClearField(helper.tensor_dtype_to_field(tensor.data_type))
+            tensor.raw_data = data
+    return model
 
 
-def _unpack(tensor: TensorProto, by_sdk: bool) -> None:
+def _packed_bytes(tensor: TensorProto, by_sdk: bool) -> bytes | None:
+    if tensor.data_type not in _LIMITS:
+        return None
     field, count = helper.tensor_dtype_to_field(tensor.data_type), math.prod(tensor.dims)
-    entries = np.array(getattr(tensor, field), _ENTRIES[field])
     half = tensor.data_type == TensorProto.FLOAT16
-    if count < 2 or len(entries) != ((count + 1) // 2 if half else count):
-        return
+    if count < 2 or len(getattr(tensor, field)) != ((count + 1) // 2 if half else count):
+        return None
+    entries = np.array(getattr(tensor, field), _ENTRIES[field])
     size = count * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     data, rest = np.split(entries.view(np.uint8), [size])
     low, high = _LIMITS[tensor.data_type]
     if half or (not rest.any() and (by_sdk or entries.min() < low or entries.max() > high)):
-        tensor.ClearField(field)
-        tensor.raw_data = data.tobytes()
+        return data.tobytes()
+    return None
