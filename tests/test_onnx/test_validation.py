@@ -1,5 +1,7 @@
 """Bad files and bad requests get an error that names the cause."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -183,3 +185,40 @@ def test_tensors_that_the_sdk_packed_have_their_values_on_every_path(w, tmp_path
     assert model.SerializeToString() == data
     importer.save(importer.load(data), tmp_path / "saved.onnx")
     assert_same(oracle(onnx.load(tmp_path / "saved.onnx"), X), expected)
+
+
+CALLS = {
+    "lowered": importer.lower,
+    "module": eagerly,
+    "interpreted": lambda model, inputs: backend.prepare(model).run(inputs),
+    "built": lambda model, inputs: backend.prepare(model).build(inputs),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_one_error_names_all_independent_shape_faults(call):
+    nodes = """first = MatMul(w, x) after = MatMul(first, x) fine = Neg(x)
+        second = Add(fine, w) found = NonZero(x) more = Cast<to=1>(found)
+        z = If(yes) <then_branch = t () => (float p) {
+                third = Concat<axis=1>(x, w) fourth = Softmax<axis=5>(x) p = Add(third, fourth) },
+            else_branch = e () => (float q) { q = Neg(x) }>
+        y = Sum(after, second, z)"""
+    model = build(nodes, X, W | {"yes": np.array(True)}, outputs=("y", "more"))
+    with pytest.raises(ModelError) as caught:
+        CALLS[call](model, X)
+    named = re.findall(r"Cannot \w+ \w+ node with output '(\w+)'", str(caught.value))
+    assert named == ["first", "second", "third", "fourth"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_one_error_names_all_inputs_of_the_wrong_shape(call):
+    with pytest.raises(ModelError, match=r"(?s)'x' has shape .*'w' has shape"):
+        CALLS[call](build("y = MatMul(x, w)", X | W), {"x": normal(2), "w": normal(2)})
+
+
+def test_a_function_that_calls_itself_twice_is_one_fault():
+    function = """<domain: "own", opset_import: ["": 17, "own": 1]>
+        F (a) => (d) { b = own.F(a) c = own.F(a) d = Add(b, c) }"""
+    with pytest.raises(ModelError) as caught:
+        importer.lower(build("y = own.F(x)", X, functions=function, domains=["own"]))
+    assert str(caught.value).count("calling itself") == 1

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
+from tremula.errors import TremulaError
 from tremula.onnx import _schemas as schemas
 from tremula.onnx._dialect import Dialect
 from tremula.onnx._errors import ModelError, collecting, raise_together
@@ -25,7 +26,7 @@ from tremula.onnx._types import torch_dtype
 
 def check_model(model: onnx.ModelProto, dialect: Dialect | None = None) -> None:
     """Raises for what is wrong whatever the shapes: unknown operators, cycles, loose ends."""
-    dialect, faults = dialect or Dialect(), list[ModelError]()
+    dialect, faults = dialect or Dialect(), list[TremulaError]()
     opsets = {**dialect.opsets, **schemas.opsets_of(model)}
     with collecting(faults):
         functions = schemas.functions_of(model.functions)
@@ -52,7 +53,7 @@ def read_checked(model: onnx.ModelProto, outputs: Sequence[str]) -> dict[str, Va
     """The initializers that the outputs need, or one error for all that stands in their way."""
     graph, opsets = model.graph, schemas.opsets_of(model)
     functions = schemas.functions_of(model.functions)
-    nodes, structure, faults = list(graph.node), list[ModelError](), list[ModelError]()
+    nodes, structure, faults = list(graph.node), list[TremulaError](), list[TremulaError]()
     with collecting(structure):
         nodes = needed(_checked_order(graph), outputs)
     with collecting(faults):

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from tremula.errors import TremulaError
+from tremula.errors import InputError, TremulaError
 
 
 class ModelError(TremulaError):
@@ -15,6 +15,10 @@ class ModelError(TremulaError):
 
 class ExternalDataError(ModelError):
     """The model itself was read, but a tensor that it keeps in another file cannot be."""
+
+
+class LimitError(ModelError):
+    """The model as a whole passes a limit, so it is no use looking for more faults."""
 
 
 class UnknownOperatorError(ModelError):
@@ -38,16 +42,16 @@ class NotStaticError(ModelError):
 
 
 @contextlib.contextmanager
-def collecting(faults: list[ModelError]) -> Iterator[None]:
+def collecting(faults: list[TremulaError]) -> Iterator[None]:
     try:
         yield
-    except ModelError as error:
+    except (ModelError, InputError) as error:
         faults.append(error)
 
 
-def raise_together(faults: Iterable[ModelError]) -> None:
+def raise_together(faults: Iterable[TremulaError]) -> None:
     """Raises the first fault, if there is one, with the others' messages after its own."""
-    errors = list(faults)
+    errors = list({str(error): error for error in faults}.values())
     if len(errors) > 1:
         errors[0].message, errors[0].source = errors[0].args = "\n".join(map(str, errors)), ""
     if errors:

@@ -8,7 +8,8 @@ import onnx
 import torch
 from onnx import helper
 
-from tremula.onnx._errors import ModelError
+from tremula.errors import TremulaError
+from tremula.onnx._errors import ModelError, collecting, raise_together
 from tremula.onnx._node import Value
 from tremula.onnx._step import blaming
 from tremula.onnx._structure import initializers
@@ -84,9 +85,12 @@ def bind_inputs(
     }
     scope.update((name, fixed(name, data)) for name, data in constants.items())
     symbols: dict[Any, int] = {}
+    faults: list[TremulaError] = []
     for name, given in inputs.items():
         if given is not None:
-            symbols |= match_shape(infos[name], getattr(given, "shape", given))
+            with collecting(faults):
+                symbols |= match_shape(infos[name], getattr(given, "shape", given))
+    raise_together(faults)
     variables = {}
     for name, given in inputs.items():
         shape = getattr(given, "shape", given)

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from tremula.onnx import _schemas as schemas
 from tremula.onnx._dialect import Dialect
-from tremula.onnx._errors import ModelError, NotStaticError
+from tremula.onnx._errors import LimitError, ModelError, NotStaticError
+from tremula.onnx._faults import Faults
 from tremula.onnx._limits import MAX_NODES
 from tremula.onnx._node import Node, Value, constant_of
 from tremula.onnx._step import Step, blaming, with_inputs
@@ -67,6 +68,7 @@ class Lowering:
         """The tensors whose readers must all go through them, as they may be tapped."""
         self.guard: Value | None = None
         self.visited = 0
+        self._faults = Faults()
         self._depth = 0
         self._tapped: set[Value] = set()
         self._shielded: dict[tuple[Value, Value], Value] = {}
@@ -244,8 +246,8 @@ class Lowering:
         self, protos: Iterable[onnx.NodeProto], outputs: Sequence[str], parent: Node | None = None
     ) -> list[Any]:
         """Lowers, in the current scope, those nodes that the outputs need."""
-        for proto in needed(ordered(list(protos), self.scope), outputs, self.dialect.effects):
-            self.node(proto, parent)
+        order = needed(ordered(list(protos), self.scope), outputs, self.dialect.effects)
+        self._faults.each(order, lambda proto: self.node(proto, parent), lambda proto: proto)
         return [self.read(name) for name in outputs]
 
     def node(self, proto: onnx.NodeProto, parent: Node | None = None) -> None:
@@ -264,7 +266,7 @@ class Lowering:
     def count(self, proto: onnx.NodeProto) -> None:
         self.visited += 1
         if self.visited > MAX_NODES:
-            raise ModelError(
+            raise LimitError(
                 f"With loops unrolled and functions inlined, the model passes the limit of "
                 f"{MAX_NODES:,} nodes at {describe(proto)}."
             )
@@ -272,9 +274,10 @@ class Lowering:
     def bind(self, names: Sequence[str], results: Sequence[Any]) -> None:
         if len(names) > len(results) and any(names[len(results) :]):
             raise ValueError(f"it has {len(results)} outputs, not {len(names)}")
+        local = self.scope.maps[0]
         for name, result in zip(names, results, strict=False):
             if name:
-                self.scope[name] = result
+                local[name] = result
 
     def resolve(self, proto: onnx.NodeProto, parent: Node | None) -> tuple[Node, Row]:
         """A node with its attributes checked and read, and the row that computes it."""

@@ -17,9 +17,9 @@ from onnx.backend.base import namedtupledict
 from torch import Tensor, nn
 
 from tremula.capture import is_capturing
-from tremula.errors import CaptureError, InputError, user_source
+from tremula.errors import CaptureError, InputError, TremulaError, user_source
 from tremula.onnx._checks import check_memory, read_checked
-from tremula.onnx._errors import ModelError, NotStaticError
+from tremula.onnx._errors import ModelError, NotStaticError, collecting, raise_together
 from tremula.onnx._inputs import match_shape, nested, placeholder
 from tremula.onnx._loading import Source, load_model, without_data
 from tremula.onnx._modes import WITH_MODES
@@ -111,9 +111,12 @@ class Module(nn.Module):
         if wrong := [name for name in named if name not in names[len(inputs) :]]:
             raise TypeError(f"{wrong} are unknown or given twice. The model's inputs are {names}.")
         given = {**dict(zip(names, inputs, strict=False)), **named}
+        faults: list[TremulaError] = []
         for info in self._model.graph.input:
             if info.name in given and info.type.WhichOneof("value") in ("tensor_type", None):
-                _check_tensor(info, given[info.name])
+                with collecting(faults):
+                    _check_tensor(info, given[info.name])
+        raise_together(faults)
         return given
 
     def _state(self) -> dict[str, Any]:

@@ -118,16 +118,22 @@ class _Run(Lowering):
         if key not in memo:  # Holding the nodes keeps their id from being used again.
             memo[key] = protos, self._calls(protos, outputs, parent)
         local = self.scope.maps[0]
-        for call in memo[key][1]:
+
+        def lower(call: _Call) -> None:
             if not self.eager:
                 self.count(call.node.proto)
-            inputs = [self.read(name) if name else None for name in call.inputs]
+            inputs = [
+                x if type(x := local.get(name)) is Value else self.read(name) if name else None
+                for name in call.inputs
+            ]
             try:
                 self.bind(call.outputs, self._results(call, inputs))
             except Exception as error:
                 self._blame(error, with_inputs(call.node.proto, parent, inputs))
             for name in call.last_reads:
                 del local[name]
+
+        self._faults.each(memo[key][1], lower, lambda call: call.node.proto)
         return [self.read(name) for name in outputs]
 
     def _calls(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx
 
-from tremula.onnx._errors import ModelError, raise_together
+from tremula.onnx._errors import LimitError, ModelError, raise_together
 from tremula.onnx._limits import MAX_NESTING
 
 
@@ -27,7 +27,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 def check_nesting(depth: int, node: onnx.NodeProto) -> None:
     if depth > MAX_NESTING:
-        raise ModelError(
+        raise LimitError(
             f"Subgraphs and functions nest more than {MAX_NESTING} deep at {describe(node)}. "
             "A function may be calling itself."
         )

@@ -16,10 +16,10 @@ import torch
 from onnx import TensorProto, defs, helper, numpy_helper
 from onnx.backend import base
 
-from tremula.errors import DeviceError, InputError
+from tremula.errors import DeviceError, InputError, TremulaError
 from tremula.graph import Key
 from tremula.onnx._checks import read_checked
-from tremula.onnx._errors import NotStaticError
+from tremula.onnx._errors import ModelError, NotStaticError, raise_together
 from tremula.onnx._importer import Graph
 from tremula.onnx._inputs import fixed, match_shape, nested, placeholder
 from tremula.onnx._loading import load_model, without_data
@@ -132,11 +132,15 @@ class PreparedModel(base.BackendRep):
             if len(inputs) != len(self._required):
                 raise InputError(f"Got {len(inputs)} arrays for the inputs {self._required}.")
             inputs = dict(zip(self._required, inputs, strict=True))
-        arrays = {}
+        arrays, faults = {}, list[TremulaError]()
         for name, data in inputs.items():
             if name not in self._inputs:
                 raise InputError(f"There is no input {name!r}. The inputs are {self._required}.")
-            arrays[name] = _as_arrays(data, self._inputs[name].type, name)
+            try:
+                arrays[name] = _as_arrays(data, self._inputs[name].type, name)
+            except InputError as error:
+                faults.append(error)
+        raise_together(faults)
         return arrays
 
     def _key(self, arrays: Mapping[str, Any]) -> Hashable:
@@ -150,14 +154,18 @@ class PreparedModel(base.BackendRep):
         return self.obstacle is None and (self._builds_at_once or repeats or paid)
 
     def _values(self, arrays: Mapping[str, Any], as_constants: Any) -> dict[str, Any]:
-        values = {}
+        values, faults = {}, list[TremulaError]()
         for name, data in arrays.items():
-            if isinstance(data, np.ndarray):
-                match_shape(self._inputs[name], data.shape)
+            try:
+                if isinstance(data, np.ndarray):
+                    match_shape(self._inputs[name], data.shape)
+            except ModelError as error:
+                faults.append(error)
             constant = name in as_constants
             values[name] = (
                 fixed(name, data) if constant else placeholder(name, data.shape, data.dtype)
             )
+        raise_together(faults)
         return values
 
     def _interpret(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
