@@ -10,8 +10,9 @@ from torch_geometric import experimental, nn
 import poptorch
 from poptorch_geometric import _layers, ops
 from tremula._torch.old_names import restore_tracer_names
+from tremula.capture.extensions import SEARCHES
 
-_SEARCHES = {name: getattr(ops, name) for name in ops.__all__}
+_SEARCHES = {name: getattr(ops, name) for name in SEARCHES}
 _LIBRARIES = ("torch_geometric.nn", "torch_cluster")
 _active: list[contextlib.ExitStack] = []
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
+import poptorch
 from tests.test_programs.support import write
 
 # A comment gives what must be found on its line.
@@ -67,6 +70,9 @@ pt.custom_op([x], "Cube", domain="mine")  # needs a function: poptorch.custom_op
 
 @pt.registerCustomOp("Square", "mine")
 def square(x): ...
+
+options.from_json('{"deviceIterations": 2}')
+options.from_json('{"deviceIteration": 2}')  # invalid: poptorch.Options.from_json. Invalid attribute
 """  # noqa: E501
 
 SURROUNDINGS = """
@@ -94,11 +100,84 @@ torch.load("state.pt", weights_only=True)
 
 def shadow(relu):
     relu.anything
+
+torch.ops.aten.add.Tensor, torch.ops.poptorch.internal_cast, torch.ops.torchvision.nms
+torch.ops.aten.lstsq(x)  # missing: torch.ops.aten.lstsq
+torch.ops.nobodys.cube.default(x)  # needs a function: torch.ops.nobodys.cube
 """
+
+EXTENSIONS = """
+import torch
+if TYPE_CHECKING:  #: These need not be installed.
+    import torch_scatter, torchvision
+    from torch_cluster import fps, grid_cluster, knn_graph
+
+    class Layer(Base):
+        def forward(self, x, index):
+            torch_scatter.scatter_max(x, index, 0, None, 4), torch_scatter.scatter(x, index, dim_size=4)
+            torch_scatter.scatter_add(x, index, 0)  # cannot be captured: torch_scatter.scatter_add. The size of its result depends on values. Pass dim_size.
+            torch_scatter.segment_csr(x, index)  # cannot be captured: torch_scatter.segment_csr
+            grid_cluster(x, self.size), torch.ops.pyg.spline_basis(x)
+            knn_graph(x, 3)  # cannot be captured: torch_cluster.knn_graph. Import poptorch_geometric
+            fps(x)  # cannot be captured: torch_cluster.fps. Its compiled kernel reads tensor values. Call poptorch.fps.
+            torch.ops.torch_sparse.spmm_sum(x)  # cannot be captured: torch.ops.torch_sparse.spmm_sum
+            torchvision.ops.nms(x, x, 0.5)  # cannot be captured: torchvision.ops.nms
+            return self.propagate(index, x=x)
+
+        def message(self, x_j):
+            return x_j.unique()  # cannot be captured: Tensor.unique
+
+        def on_the_host(self, x):
+            return fps(x).nonzero()
+"""  # noqa: E501
+
+MODEL = """
+import poptorch, torch, torch.nn.functional as F
+
+def chosen(x):
+    return x.masked_select(x > 0)
+
+class Model(torch.nn.Module):
+    def forward(self, x, y):
+        {}
+        return x + 1
+"""
+DYNAMIC = [
+    "x.nonzero()",
+    "torch.argwhere(x)",
+    "torch.ops.aten.nonzero.default(x)",
+    "torch.where(x > 0)",
+    "torch.unique(y)",
+    "y.unique_consecutive()",
+    "chosen(x)",
+    "x[x > 0]",
+    "keep = (x > 0) & (y != 1); x[~keep]",
+    "x[y == 1] += 1",
+    "F.one_hot(y)",
+    "y.bincount()",
+    "z = x.sum(); z.item()",
+    "for z in x: z.tolist()",
+    "if (x > 0).any(): x = -x",
+]
+STATIC = [
+    "(y >= 0).nonzero()",
+    "torch.where(x > 0, x, 0)",
+    "torch.arange(x.shape[0]).nonzero()",
+    "chosen(torch.ones(len(x)))",
+    "x[torch.arange(x.size(0)) > 0]",
+    "x[x > 0] = 0",
+    "keep = x > 0; keep = y; x[keep]",
+    "F.one_hot(y, 3), y.bincount(minlength=3), x.repeat_interleave(2)",
+    "assert (y >= 0).all().item()",
+    "if (y < 0).any(): raise ValueError(y.tolist())",
+    "if not poptorch.isRunningOnIpu(): x.item()",
+]
 
 
 @pytest.mark.parametrize(
-    ("program", "failing"), [(PROGRAM, 1), (SURROUNDINGS, 0)], ids=["the SDK", "other libraries"]
+    ("program", "failing"),
+    [(PROGRAM, 1), (SURROUNDINGS, 0), (EXTENSIONS, 0)],
+    ids=["the SDK", "other libraries", "compiled extensions"],
 )
 def test_each_name_is_found_on_its_line_and_nothing_runs(tremula, tmp_path, program, failing):
     write(tmp_path / "helper.py", 'open("ran", "w")')
@@ -113,6 +192,60 @@ def test_each_name_is_found_on_its_line_and_nothing_runs(tremula, tmp_path, prog
     assert [line[: len(start)] for line, start in zip(found, expected, strict=False)] == expected
     assert (status, len(found)) == (failing, len(expected))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("line", DYNAMIC + STATIC)
+def test_it_foresees_what_capture_refuses(tremula, tmp_path, monkeypatch, line):
+    monkeypatch.setenv("TREMULA_BACKEND", "direct")
+    program = write(tmp_path / "model.py", MODEL.format(line))
+    status, text = tremula("check", "model.py")
+    assert (status, "cannot be captured" in text) == (0, line in DYNAMIC), text
+    model = poptorch.inferenceModel(runpy.run_path(str(program))["Model"]())
+    inputs = torch.ones(3), torch.arange(3)
+    if line in DYNAMIC:
+        with pytest.raises(poptorch.Error, match=r"value|must be specified"):
+            model(*inputs)
+    else:
+        assert model(*inputs).shape == (3,)
+    model.destroy()
+
+
+def test_one_file_may_supply_the_operators_of_another(tremula, tmp_path):
+    uses = "poptorch.custom_op([x], 'Cube', 'mine'), torch.ops.one.cube, torch.ops.whole.cube"
+    write(tmp_path / "a.py", f"import poptorch, torch\n{uses}\ntorch.ops.one.square")
+    assert "needs a function (4)" in tremula("check", ".")[1]
+    supplies = "torch.library.custom_op('one::cube'), torch.library.Library('whole', 'DEF')"
+    registers = "poptorch.registerCustomOp('Cube', 'mine')"
+    write(tmp_path / "b.py", f"import poptorch, torch\n{supplies}\n{registers}")
+    found = re.findall(r"needs a function: (\S+)", tremula("check", ".")[1])
+    assert found == ["torch.ops.one.square."]
+    write(tmp_path / "c.py", f"{EXTENSIONS}\nfrom poptorch_geometric.dataloader import DataLoader")
+    assert "torch_cluster.knn_graph" not in tremula("check", "c.py")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [("ipu.conf", "."), ("ipu.conf", "ipu.conf"), ("ipu", "train.py"), ("ipu", ".")],
+)
+def test_each_bad_line_of_an_option_file_is_named(tremula, tmp_path, name, path):
+    lines = [
+        "# Settings",
+        "deviceIterations(4)",
+        "deviceIteration(4)",
+        "",
+        "Training.gradientAccumulation(0)",
+        "setAvailableMemoryProportion({'IPU0': 0.3})",
+        "replicationFactor(2",
+        "randomSeed(open('ran', 'w'))",
+    ]
+    write(tmp_path / name, "\n".join(lines))
+    write(tmp_path / "setup.cfg", "[metadata]\nname = mine")
+    write(tmp_path / "train.py", f"options.loadFromFile(HERE / {name!r})\nx.loadFromFile(later)")
+    status, text = tremula("check", path)
+    found = re.findall(r"(?m)^(\S+):(\d+): (\w+):", text)
+    kinds = {"3": "invalid", "5": "invalid", "6": "hint", "7": "invalid", "8": "invalid"}
+    assert (status, found) == (1, [(name, *each) for each in kinds.items()]), text
+    assert "unexpected EOF" in text and not (tmp_path / "ran").exists()
 
 
 def test_hints_pass_and_differences_show_on_request(tremula, tmp_path):

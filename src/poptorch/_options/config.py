@@ -24,6 +24,16 @@ from poptorch._options.base import Freezable
 from poptorch._options.groups import TensorLocationSettings
 from tremula.errors import describe_source
 
+FAULTS = (
+    SyntaxError,
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    Error,
+)
 _SETTINGS = (Freezable, strategies.Stage, strategies.Phase, strategies._IExecutionStrategy)
 _ENUMS = {name: getattr(enums, name) for name in enums.__all__}
 _CLASSES = (
@@ -134,7 +144,8 @@ def _check_characters(command: str) -> None:
     raise ValueError("this line is not UTF-8 text. Save the file as UTF-8")
 
 
-def _run(command: str, options: Any) -> None:
+def apply_call(command: str, options: Any) -> None:
+    """It raises one of ``FAULTS``."""
     names = _GLOBALS | {"options": options}
     _check_characters(command)
     for statement in ast.parse(command).body:
@@ -148,41 +159,35 @@ def _run(command: str, options: Any) -> None:
     validation.check_counts(options._values | options.Training._values)
 
 
-def _read_lines(path: str | os.PathLike[str]) -> list[str]:
-    """UTF-8, or the UTF-16 that Windows marks as such. Comments may be in any encoding."""
+def explain(error: BaseException) -> str:
+    detail = error.msg if isinstance(error, SyntaxError) else str(error)
+    return "unexpected EOF while parsing" if detail.endswith("was never closed") else detail
+
+
+def read_calls(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
+    """With their lines' numbers. UTF-8, or the UTF-16 that Windows marks; comments in anything."""
     data = Path(path).read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    lines = enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1)
+    return [(number, f"options.{line}") for number, line in lines if line and line[0] != "#"]
 
 
 def load_file(options: Any, path: str | os.PathLike[str]) -> None:
     """Apply a file of calls, one to a line. A bad line leaves the options as they were."""
     options.checkIsFrozen()
-    lines = [(number, line.strip()) for number, line in enumerate(_read_lines(path), 1)]
-    commands = [(number, f"options.{line}") for number, line in lines if line and line[0] != "#"]
+    commands = read_calls(path)
     if not commands:
         logger.warning("%s sets no option: it is empty, or holds only comments.", os.fspath(path))
     for target in (options.clone(), options):
         for position, (number, command) in enumerate(commands, 1):
             try:
-                _run(command, target)
-            except (
-                SyntaxError,
-                ArithmeticError,
-                AssertionError,
-                AttributeError,
-                LookupError,
-                TypeError,
-                ValueError,
-                Error,
-            ) as error:
-                detail = error.msg if isinstance(error, SyntaxError) else str(error)
-                if detail.endswith("was never closed"):
-                    detail = "unexpected EOF while parsing"
+                apply_call(command, target)
+            except FAULTS as error:
                 # The SDK's text counts only the lines that hold a call; the true line follows it.
                 raise ConfigFileError(
                     f"{type(error).__name__} at line {position} of {os.path.basename(path)}: "
-                    f"{detail}\n> {command}{describe_source(f'{os.fspath(path)}:{number}')}"
+                    f"{explain(error)}\n> {command}{describe_source(f'{os.fspath(path)}:{number}')}"
                 ) from None
 
 

@@ -79,6 +79,8 @@ HANDLERS: dict[str | None, Callable[..., Any]] = {
     "pyg::spline_weighting": lambda _, *args: spline_weighting(*args),
 }
 """By name, because the operators exist only once the package has been imported."""
+SEARCHES = ("knn", "knn_graph", "knn_interpolate", "radius", "radius_graph")
+"""The functions that ``poptorch_geometric`` replaces with its own during a capture."""
 
 
 def divert_scripted() -> None:

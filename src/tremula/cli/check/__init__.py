@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tremula.cli.check import surroundings
+from tremula.cli.check import captured, option_files, surroundings
+from tremula.cli.check.aliases import Aliases
 from tremula.cli.check.names import FAILING, Kind
 from tremula.cli.check.scan import Finding, scan
 from tremula.errors import TremulaError
@@ -27,31 +28,73 @@ def main(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
     files = list(dict.fromkeys(file for path in given.paths for file in _sources(path)))
     if not files:
         raise TremulaError("There are no .py or .ipynb files there. Name a program or its folder.")
+    program = _Program(files)
     counts: collections.Counter[Kind] = collections.Counter()
-    unread, own_modules = 0, _own_modules(files)
-    missing: set[str] = set()
-    for file in files:
-        try:
-            findings = _read(file, own_modules)
-        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            print(f"{file}: cannot be read: {error}", file=sys.stderr)
-            unread += 1
-            continue
-        for place, finding in findings:
+    for place, finding in program.findings():
+        if given.all or finding.kind is not Kind.DIFFERS:
+            counts[finding.kind] += 1
+            print(f"{place}: {finding.kind.value}: {finding.name}. {finding.note}")
+    found = ", ".join(f"{kind.value} ({counts[kind]})" for kind in Kind if counts[kind])
+    total = len(program.files)
+    print(f"{total - program.unread} of {total} files read: {found or 'nothing to report'}.")
+    return 2 if program.unread else int(any(counts[kind] for kind in FAILING))
+
+
+class _Program:
+    """Files are read together, since one may supply the operators of another."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files, self.unread = list(files), 0
+        self._own_modules = _own_modules(files)
+        self._option_files: set[Path] = set()
+        """Those that a program loads, whatever they look like."""
+        self._supplied: set[str] = set()
+        self._found: list[tuple[str, Finding]] = []
+        for file in self.files:  # Reading a program adds the option files that it names.
+            try:
+                self._read(file)
+            except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+                print(f"{file}: cannot be read: {error}", file=sys.stderr)
+                self.unread += 1
+
+    def findings(self) -> Iterator[tuple[str, Finding]]:
+        """Each with its file and line, or cell and line in a notebook."""
+        missing: set[str] = set()
+        for place, finding in self._found:
+            if {finding.name, finding.name.rpartition(".")[0]} & self._supplied:
+                continue
             if finding.kind is Kind.MISSING:  # One fix serves for all its uses.
                 if finding.name in missing:
                     continue
                 missing.add(finding.name)
-            if given.all or finding.kind is not Kind.DIFFERS:
-                counts[finding.kind] += 1
-                print(f"{file}:{place}: {finding.kind.value}: {finding.name}. {finding.note}")
-    found = ", ".join(f"{kind.value} ({counts[kind]})" for kind in Kind if counts[kind])
-    print(f"{len(files) - unread} of {len(files)} files read: {found or 'nothing to report'}.")
-    return 2 if unread else int(any(counts[kind] for kind in FAILING))
+            yield place, finding
+
+    def _read(self, file: Path) -> None:
+        places: list[str] = []
+        if file in self._option_files or (
+            file.suffix not in _SUFFIXES and option_files.is_one(file)
+        ):
+            found = option_files.read(file)
+        else:
+            places, tree = _parse(file)
+            found = self._scan(tree, file)
+        for each in sorted(found, key=lambda each: each.line):
+            self._found.append((f"{file}:{places[each.line - 1] if places else each.line}", each))
+
+    def _scan(self, tree: ast.Module, file: Path) -> list[Finding]:
+        for named in option_files.named_in(tree, file):
+            same = next((other for other in self.files if other.resolve() == named.resolve()), None)
+            self._option_files.add(same or named)
+            self.files += [] if same else [named]
+        found, registered = scan(tree)
+        self._supplied |= registered | surroundings.supplied(tree)
+        aliases = Aliases(tree)
+        around = surroundings.scan(tree, aliases, self._own_modules)
+        return [*found, *around, *captured.scan(tree, aliases)]
 
 
 def _sources(path: Path) -> Iterator[Path]:
-    """A folder's programs, without hidden folders and virtual environments."""
+    """A folder's programs and option files, without hidden folders and virtual environments."""
     if not os.path.lexists(path):
         raise TremulaError(f"There is no file or folder {str(path)!r}.")
     if not path.is_dir():
@@ -62,8 +105,13 @@ def _sources(path: Path) -> Iterator[Path]:
             for name in children
             if not name.startswith(".") and not Path(folder, name, "pyvenv.cfg").exists()
         )
-        files = (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
-        yield from (file for file in files if file.is_file())
+        yield from filter(_is_source, (Path(folder, name) for name in sorted(names)))
+
+
+def _is_source(file: Path) -> bool:
+    if file.suffix not in _SUFFIXES + option_files.SUFFIXES or not file.is_file():
+        return False
+    return file.suffix in _SUFFIXES or option_files.is_one(file)
 
 
 def _own_modules(files: Sequence[Path]) -> set[str]:
@@ -76,17 +124,15 @@ def _own_modules(files: Sequence[Path]) -> set[str]:
     return own
 
 
-def _read(file: Path, own_modules: set[str]) -> list[tuple[str, Finding]]:
-    """The findings, each with its line, or its cell and line in a notebook."""
+def _parse(file: Path) -> tuple[list[str], ast.Module]:
+    """For a notebook, also where each line came from."""
     source: bytes | str = file.read_bytes()
     places: list[str] = []
     if file.suffix == ".ipynb":
         places, source = _notebook(source)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Old escape sequences, for instance, are not our business.
-        tree = ast.parse(source, file.name)
-    found = sorted([*scan(tree), *surroundings.scan(tree, own_modules)], key=lambda each: each.line)
-    return [(places[each.line - 1] if places else str(each.line), each) for each in found]
+        return places, ast.parse(source, file.name)
 
 
 def _notebook(data: bytes | str) -> tuple[list[str], str]:

@@ -20,6 +20,8 @@ SESSION = "popart.SessionOptions"
 class Kind(enum.Enum):
     IMPOSSIBLE = "impossible"
     UNKNOWN = "unknown"
+    INVALID = "invalid"
+    DYNAMIC = "cannot be captured"
     OPERATOR = "needs a function"
     MISSING = "missing"
     RUN = "needs tremula run"
@@ -27,7 +29,7 @@ class Kind(enum.Enum):
     DIFFERS = "note"
 
 
-FAILING = (Kind.IMPOSSIBLE, Kind.UNKNOWN)
+FAILING = (Kind.IMPOSSIBLE, Kind.UNKNOWN, Kind.INVALID)
 
 
 class Verdict(NamedTuple):
@@ -125,13 +127,25 @@ def judge_key(key: str) -> Verdict | None:
 
 
 def judge_operator(name: str, domain: str) -> Verdict | None:
-    """A ``custom_op``. It is no failure, since another file may register the function."""
+    """A ``custom_op``. It is no failure, since a package may register the function."""
     from poptorch._ops.shipped import SHIPPED
 
     if (domain, name) in SHIPPED:
         return None
     way_round = f"Write it in PyTorch, under @poptorch.registerCustomOp({name!r}, {domain!r})."
     return Verdict(Kind.OPERATOR, way_round)
+
+
+def judge_json(text: str) -> Verdict | None:
+    """The argument of ``Options.from_json``."""
+    import poptorch
+    from poptorch._options import config
+
+    try:
+        poptorch.Options().from_json(text)
+    except config.FAULTS as error:
+        return Verdict(Kind.INVALID, config.explain(error))
+    return None
 
 
 def _verdict(entry: Entry) -> Verdict | None:

@@ -21,13 +21,13 @@ class Finding(NamedTuple):
     note: str
 
 
-def scan(tree: ast.Module) -> list[Finding]:
+def scan(tree: ast.Module) -> tuple[list[Finding], set[str]]:
+    """The findings, and the names of the custom operators that the file supplies."""
     scanner = _Scanner()
     scanner.visit(tree)
     while scanner.functions:
         scanner.enter(*scanner.functions.pop(0))
-    findings = (each for each in scanner.findings if each.name not in scanner.registered)
-    return sorted(dict.fromkeys(findings), key=lambda finding: finding.line)
+    return list(dict.fromkeys(scanner.findings)), scanner.registered
 
 
 class _Scanner(ast.NodeVisitor):
@@ -36,7 +36,6 @@ class _Scanner(ast.NodeVisitor):
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self.registered: set[str] = set()
-        """The custom operators that this file supplies functions for."""
         self.functions: list[tuple[_Function, _Scope]] = []
         """Bodies wait until the code around them has been read, as they do when it runs."""
         self._scope: _Scope = ChainMap()
@@ -130,6 +129,9 @@ class _Scanner(ast.NodeVisitor):
         if function == f"{names.OPTIONS}.Popart.set":
             if (key := _text(call, 0, "key")) and (verdict := names.judge_key(key)):
                 self.findings.append(Finding(line, f"{function}({key!r})", *verdict))
+        elif function == f"{names.OPTIONS}.from_json":
+            if (text := _text(call, 0, "string")) and (verdict := names.judge_json(text)):
+                self.findings.append(Finding(line, function, *verdict))
         elif function in ("poptorch.custom_op", "poptorch.registerCustomOp"):
             is_use = function == "poptorch.custom_op"
             name, domain = _text(call, int(is_use), "name"), _text(call, is_use + 1, "domain")

@@ -1,9 +1,11 @@
 """Finds what a program meets outside the SDK: today's libraries, and ones built for Poplar."""
 
 import ast
+import re
 from collections.abc import Collection
 
-from tremula.cli.check import installed, names
+from tremula.cli.check import installed, names, operators
+from tremula.cli.check.aliases import Aliases
 from tremula.cli.check.scan import Finding
 
 _SKIPPED = "If this library links to Poplar, it cannot load, and must be skipped."
@@ -21,25 +23,33 @@ _PICKLES = (
 _CATCHING = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
 
 
-def scan(tree: ast.Module, own_modules: Collection[str]) -> list[Finding]:
-    scanner = _Scanner(tree, own_modules)
+def scan(tree: ast.Module, aliases: Aliases, own_modules: Collection[str]) -> list[Finding]:
+    scanner = _Scanner(aliases, own_modules)
     scanner.visit(tree)
     return scanner.findings
 
 
+def supplied(tree: ast.Module) -> set[str]:
+    """The operators and whole libraries in ``torch.ops`` that a file defines or makes static."""
+    found = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(function, [ast.Constant(str(text)), *_]):
+                if re.fullmatch(r"\w+::\w+", text) or "Library" in _words(function):
+                    found.add(f"torch.ops.{text.replace('::', '.')}")
+            case ast.alias(name=str(module)) | ast.ImportFrom(module=str(module)):
+                if module.partition(".")[0] == "poptorch_geometric":
+                    found |= operators.SEARCHES
+    return found
+
+
 class _Scanner(ast.NodeVisitor):
-    def __init__(self, tree: ast.Module, own_modules: Collection[str]) -> None:
+    def __init__(self, aliases: Aliases, own_modules: Collection[str]) -> None:
         self.findings: list[Finding] = []
         self._own_modules = own_modules
-        self._imported: dict[str, str] = {}
+        self._name_of = aliases.name_of
         self._optional = False
         """Whether the program expects that a name here may be missing."""
-        self._variables = {
-            node.arg if isinstance(node, ast.arg) else node.id
-            for node in ast.walk(tree)
-            if isinstance(node, ast.arg)
-            or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        }
 
     def visit_Try(self, node: ast.Try) -> None:
         caught = [handler.type for handler in node.handlers]
@@ -55,18 +65,11 @@ class _Scanner(ast.NodeVisitor):
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            package = alias.name.partition(".")[0]
-            self._imported[alias.asname or package] = alias.name if alias.asname else package
             self._use(alias.name, alias.lineno)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
-        for alias in node.names:
-            if node.level:
-                self._imported.pop(alias.asname or alias.name, None)
-            else:
-                name = f"{node.module}.{alias.name}".removesuffix(".*")
-                self._imported[alias.asname or alias.name] = name
-                self._use(name, alias.lineno)
+        for alias in () if node.level else node.names:
+            self._use(f"{node.module}.{alias.name}".removesuffix(".*"), alias.lineno)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         if name := self._name_of(node if isinstance(node.ctx, ast.Load) else node.value):
@@ -88,18 +91,13 @@ class _Scanner(ast.NodeVisitor):
             self.visit(node)
         self._optional = before
 
-    def _name_of(self, node: ast.expr) -> str:
-        if isinstance(node, ast.Attribute):
-            owner = self._name_of(node.value)
-            return owner and f"{owner}.{node.attr}"
-        if isinstance(node, ast.Name) and node.id not in self._variables:
-            return self._imported.get(node.id, "")
-        return ""
-
     def _use(self, name: str, line: int) -> None:
         if self._optional or names.is_sdk(name) or name.partition(".")[0] in self._own_modules:
             return
-        if found := installed.judge(name):
+        if operator := re.match(r"torch\.ops\.(\w+)\.(\w+)", name):
+            if verdict := operators.judge_library(operator[1], operator[2]):
+                self.findings.append(Finding(line, operator[0], *verdict))
+        elif found := installed.judge(name):
             self.findings.append(Finding(line, found[0], *found[1]))
 
 
