@@ -1,9 +1,12 @@
 """Products with quantised weights, against NumPy's, with the C++ and without it."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
+from tests.test_kernels.support import assert_within, bound
 from tremula.kernels import quantized
 
 
@@ -11,12 +14,30 @@ from tremula.kernels import quantized
 def small_tiles(request, monkeypatch):
     monkeypatch.setattr(quantized, "_TILE", 2048)
     if not request.param:
-        monkeypatch.setattr(quantized, "_has_library", lambda: False)
+        monkeypatch.setattr(quantized, "can_call", lambda library, x: False)
 
 
 def pack(numbers, bits):
     digits = np.unpackbits(numbers[..., None], axis=-1, count=bits, bitorder="little")
     return torch.tensor(np.packbits(digits.reshape(*numbers.shape[:-1], -1), -1, "little"))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_products_with_blocks_keep_the_bound(seed, threads):
+    random = np.random.default_rng(seed)
+    bits, size = [2, 4, 8][seed % 3], int(random.choice([16, 32, 48, 128]))
+    shape = random.choice([1, 17, 150, 700]), random.integers(1, 1500 // size)
+    numbers = random.integers(2**bits, size=(*shape, size), dtype=np.uint8)
+    zeros = random.integers(2**bits, size=shape, dtype=np.uint8)
+    scales = random.standard_normal(shape, np.float32)
+    centred = numbers.astype(float) - (zeros[..., None] if seed % 2 else 2 ** (bits - 1))
+    weight = torch.tensor(centred * scales[..., None]).flatten(1)
+    operands = pack(numbers, bits), torch.tensor(scales), pack(zeros, bits) if seed % 2 else None
+    for rows, backward in itertools.product([1, 3, 4, 5, 40], [False, True]):
+        right = weight if backward else weight.t()
+        x = torch.tensor(random.standard_normal((len(right), rows), np.float32)).t() + 1
+        found = quantized.block_product(x, *operands, bits, backward)
+        assert_within(found, x.double() @ right, bound("quantised product"))
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 9])

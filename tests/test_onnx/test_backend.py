@@ -32,6 +32,16 @@ def test_only_shapes_that_recur_are_built():
     assert counts[-1] == 2
 
 
+def test_lengths_that_come_in_turn_are_built_only_if_all_can_be_kept():
+    model = build("y = Neg(x)", {"x": normal(1)})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    for lengths, versions in [(17, 0), (2, 2)]:
+        prepared = backend.prepare(model)
+        for length in [*range(1, lengths + 1)] * 110:
+            prepared.run([np.zeros(length, np.float32)])
+        assert len(prepared._versions) == versions
+
+
 def test_versions_share_weights_and_their_packed_forms():
     weights = {"v": normal(256, 256), "w": normal(256, 256, seed=1)}
     nodes = "a = MatMul(x, v) t = Exp(w) y = MatMul(a, t)"
@@ -86,6 +96,21 @@ def test_a_result_does_not_alias_a_weight():
         (y,) = prepared.run({})
         assert_same([y], [normal(300)])
         y[:] = 0
+
+
+def test_an_interpreted_result_aliases_no_weight_input_or_other_result():
+    nodes = """a = Slice(w, i, j) b = Identity(x) c = Neg(x) d = Transpose(c)
+        e = Constant<value_ints=[1]>()"""
+    inputs = {"x": normal(1, 3), "i": np.int64([0]), "j": np.int64([2])}
+    model = build(nodes, inputs, {"w": normal(300)}, "abcde")
+    with torch.inference_mode():
+        prepared = backend.prepare(model)
+        results = prepared.run(inputs)
+    for found, expected in zip(results, oracle(model, inputs), strict=True):
+        assert_same([found], [expected])
+        found[:] = 7
+    assert_same([inputs["x"]], [normal(1, 3)])
+    assert_same(prepared.run(inputs), oracle(model, inputs))
 
 
 def test_a_shape_may_depend_on_a_random_operator():

@@ -10,9 +10,20 @@ from onnx import helper
 from torch import nn
 
 import tremula.onnx
-from tests.test_onnx.models import assert_same, build, eagerly, normal, oracle, positive, run
+from tests.test_onnx.models import (
+    assert_same,
+    build,
+    eagerly,
+    execute,
+    normal,
+    oracle,
+    positive,
+    run,
+)
 from tests.test_onnx.test_models import export
+from tremula.kernels import choice
 from tremula.onnx import ModelError
+from tremula.plan import Plan, Tuning
 
 MS = "com.microsoft"
 UINT4, INT4 = map(helper.tensor_dtype_to_np_dtype, (onnx.TensorProto.UINT4, onnx.TensorProto.INT4))
@@ -113,6 +124,11 @@ CASES = [
          x=X, b=normal(48), a=normal(2, 2, 3, 5), p=normal(2, 2, 2, 8)),
     grouped("", 5, 0, [4, 4], 5),
     grouped(", scale=0.1", 1, 5, [5, 5], 6),
+    grouped(", do_rotary=1", 1, 9, [9, 9], 10, ", cos, sin", **ANGLES),
+    grouped(", do_rotary=1, rotary_interleaved=1", 1, 1, [1], 2, ", cos, sin", **ANGLES),
+    case('GroupQueryAttention<num_heads=3, kv_num_heads=1, do_rotary=1>(q,"","",a,b,n,t,c,s)',
+         "y, k, v", "t", q=normal(2, 1, 400), a=normal(2, 1, 37, 80), b=positive(2, 1, 37, 80),
+         n=int32(37, 37), t=np.int32(38), c=np.cos(normal(40, 16)), s=np.sin(normal(40, 16))),
     grouped(", do_rotary=1", 1, 5, [3, 5], 6, ", cos, sin", **ANGLES),
     grouped(", do_rotary=1, rotary_interleaved=1", 3, 4, [6], 7, ", cos, sin", **ANGLES),
     grouped(", local_window_size=2", 5, 0, [4], 5),
@@ -284,6 +300,17 @@ def test_quantised_weights_are_not_kept_widened():
     kept = [x for step in graph.steps for x in step.operands() if x.static]
     assert max(x.tensor.nbytes for x in kept) == 64 * 64
     assert_same(run(model, inputs), oracle(model, inputs))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_built_graph_takes_quantised_products_from_the_registry(kernels, monkeypatch):
+    monkeypatch.setattr(choice, "_LEAST_TOTAL_SAVING", 0)
+    model, inputs = quantised_network()
+    imported = tremula.onnx.import_model(model)
+    plan = Plan(tuning=Tuning(backend="direct", kernels=kernels))
+    executable, (y,) = execute(imported.program, imported.state, inputs, plan)
+    assert executable.summary().kernels.get("quantised product", 0) == 2 * kernels
+    assert_same([y.reshape(1, 3, 64).numpy()], oracle(model, inputs))
 
 
 def test_an_adapter_trains_through_quantised_layers():

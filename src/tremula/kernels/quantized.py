@@ -1,44 +1,35 @@
 """Products with quantised weights, which are widened a tile at a time and never kept.
 
 They are operators of their own, so that no pass moves the widening to a prelude, and no backward
-pass stores it. Where the C++ cannot run, PyTorch does the same more slowly.
+pass stores it. A graph holds the forms that PyTorch computes, until a row replaces them. A model
+that is interpreted has no graph, and takes the kernels at once.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from tremula.kernels.library import BuildError, Library
-from tremula.plan import Tuning
-from tremula.toolchain import warn_once
+from tremula.graph import value
+from tremula.kernels.eager import can_call
+from tremula.kernels.library import Library, kernel_operator
+from tremula.kernels.rows import BYTE, Match, Row, Site, Stage, at
 
 LIBRARY = Library("quantized.cpp")
 _TILE = 2**20
-"""Weights that are widened together."""
+"""Weights that PyTorch widens together."""
 _FEW_ROWS = 4
-"""Up to so many rows, it is quicker to read the weights again for each than to widen them."""
+"""Up to so many rows, it is quicker to read bytes again for each than to widen them."""
 _EXACT_TERMS = {torch.uint8: 256, torch.int8: 512}
 """So many products of two bytes have an exact sum in float32."""
-
-
-@functools.cache
-def _has_library() -> bool:
-    if not Tuning().kernels:
-        return False
-    try:
-        LIBRARY.load()
-    except BuildError as error:
-        warn_once(str(error), "PyTorch's own operators run, more slowly.")
-        return False
-    return True
-
-
-def _slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))
+_BLOCKS = (
+    "(Tensor x, Tensor packed, Tensor scales, Tensor? zeros, int bits, bool backward) -> Tensor"
+)
+_BYTES = "(Tensor x, Tensor weight) -> Tensor"
+_operators = torch.library.Library("tremula_quantized", "DEF")
 
 
 def unpacked(x: Tensor, bits: int) -> Tensor:
@@ -49,17 +40,6 @@ def unpacked(x: Tensor, bits: int) -> Tensor:
     return ((x[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
 
 
-def _widened(packed: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
-    rows, blocks, size = *scales.shape, packed.shape[2] * 8 // bits
-    if packed.is_cpu and _has_library():
-        result = scales.new_empty(rows, blocks * size)
-        LIBRARY.widen_blocks(rows, bits, blocks, size, packed, scales, zeros, result)
-        return result
-    offsets = 2 ** (bits - 1) if zeros is None else unpacked(zeros, bits)[:, :blocks, None]
-    return ((unpacked(packed, bits).float() - offsets) * scales[..., None]).flatten(1)
-
-
-@torch.library.custom_op("tremula_quantized::block_product", mutates_args=())
 def block_product(
     x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, backward: bool
 ) -> Tensor:
@@ -67,58 +47,107 @@ def block_product(
 
     The weight is ``(packed[N, blocks, bytes] - zeros[N, bytes]) * scales[N, blocks]``.
     """
-    result = _block_result(x, packed, scales, zeros, bits, backward)
-    x, flat = x.reshape(-1, x.shape[-1]).contiguous(), result.view(-1, result.shape[-1])
-    packed, scales = packed.contiguous(), scales.contiguous()
-    zeros = None if zeros is None else zeros.contiguous()
-    (rows, blocks), size = scales.shape, packed.shape[2] * 8 // bits
-    if not backward and len(x) <= _FEW_ROWS and x.is_cpu and _has_library():
-        LIBRARY.times_blocks(rows, bits, blocks, size, packed, scales, zeros, len(x), x, flat)
-        return result
-    for part in _slices(rows, max(_TILE // (blocks * size), 1)):
-        weight = _widened(packed[part], scales[part], None if zeros is None else zeros[part], bits)
-        if backward:
-            flat.addmm_(x[:, part], weight, beta=int(part.start > 0))
-        else:
-            torch.mm(x, weight.t(), out=flat[:, part])
-    return result
+    product = times_blocks if can_call(LIBRARY, x) else _widened_blocks
+    return product(x, packed, scales, zeros, bits, backward)
+
+
+def byte_product(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight``, exactly, for int32 ``x`` from -255 to 255 and a matrix of bytes."""
+    return (times_bytes if _has_few_rows(x) and can_call(LIBRARY, x) else _widened_bytes)(x, weight)
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    return math.prod(x.shape[:-1]) <= _FEW_ROWS
 
 
 def _block_result(
     x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, backward: bool
 ) -> Tensor:
-    rows, blocks, width = packed.shape
-    if bits not in (2, 4, 8) or not packed.numel() or width * 8 // bits % 16:
+    (rows, blocks, width), shape = packed.shape, x.shape
+    if bits not in (2, 4, 8) or not rows * blocks * width or width * 8 // bits % 16:
         raise ValueError("it needs 2, 4 or 8 bits, in blocks of a multiple of 16 weights")
     depth = blocks * width * 8 // bits
-    found = [(t.dtype, *t.shape) for t in (packed, scales, zeros) if t is not None]
-    wanted = [(torch.uint8, *packed.shape), (torch.float32, rows, blocks)]
-    wanted += [(torch.uint8, rows, math.ceil(blocks * bits / 8))] * (zeros is not None)
-    if found != wanted or x.shape[-1] != (rows if backward else depth):
-        raise ValueError(f"weights {found} do not fit each other, or an input of {list(x.shape)}")
-    return x.new_empty(*x.shape[:-1], depth if backward else rows)
+    zeros_form = torch.uint8, (rows, math.ceil(blocks * bits / 8))
+    if (
+        (packed.dtype, scales.dtype, scales.shape) != (torch.uint8, torch.float32, (rows, blocks))
+        or (zeros is not None and (zeros.dtype, zeros.shape) != zeros_form)
+        or shape[-1] != (rows if backward else depth)
+    ):
+        found = [(t.dtype, *t.shape) for t in (packed, scales, zeros) if t is not None]
+        raise ValueError(f"weights {found} do not fit each other, or an input of {list(shape)}")
+    return x.new_empty((*shape[:-1], depth if backward else rows))
 
 
-def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4])
-    ctx.bits, ctx.transposed = inputs[4:]
+def _byte_result(x: Tensor, weight: Tensor) -> Tensor:
+    if x.dtype != torch.int32 or weight.dtype not in _EXACT_TERMS:
+        raise ValueError(f"the weight must be int8 or uint8, not {weight.dtype}")
+    if weight.dim() != 2 or x.shape[-1] != len(weight):
+        raise ValueError(f"the shapes {list(x.shape)} and {list(weight.shape)} do not fit")
+    return x.new_zeros(*x.shape[:-1], weight.shape[1])
 
 
-def _block_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return block_product(gradient, *ctx.saved_tensors, ctx.bits, not ctx.transposed), *[None] * 5
+@kernel_operator(_BLOCKS)
+def times_blocks(
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, backward: bool
+) -> Tensor:
+    result = _block_result(x, packed, scales, zeros, bits, backward)
+    rows, blocks, width = packed.shape
+    LIBRARY.times_blocks(
+        *(rows, bits, blocks, width * 8 // bits, packed.contiguous(), scales.contiguous()),
+        *(None if zeros is None else zeros.contiguous(), backward),
+        *(math.prod(x.shape[:-1]), x.contiguous(), result),
+    )
+    return result
 
 
-@torch.library.custom_op("tremula_quantized::byte_product", mutates_args=())
-def byte_product(x: Tensor, weight: Tensor) -> Tensor:
-    """``x @ weight``, exactly, for int32 ``x`` from -255 to 255 and a matrix of bytes."""
-    result = _byte_result(x, weight).zero_()
+@kernel_operator(_BYTES)
+def times_bytes(x: Tensor, weight: Tensor) -> Tensor:
+    result, signed = _byte_result(x, weight), weight.dtype == torch.int8
+    operands = x.contiguous(), weight.contiguous()
+    LIBRARY.times_bytes(math.prod(x.shape[:-1]), *weight.shape, *operands, signed, result)
+    return result
+
+
+def _portable(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable[..., Any]], Any]:
+    """``custom_op`` would import Dynamo at the first call, which takes seconds."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        name = _operators.define(function.__name__.lstrip("_") + schema)
+        _operators.impl(name, function, "CompositeExplicitAutograd")
+        _operators.impl(name, result, "Meta")
+        return getattr(torch.ops.tremula_quantized, name).default
+
+    return define
+
+
+def _slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+@_portable(_BLOCKS, _block_result)
+def _widened_blocks(
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, backward: bool
+) -> Tensor:
+    result = _block_result(x, packed, scales, zeros, bits, backward)
+    x, flat = x.reshape(-1, x.shape[-1]), result.view(-1, result.shape[-1])
+    rows, blocks, width = packed.shape
+    offsets: Any = 2 ** (bits - 1)
+    for part in _slices(rows, max(_TILE // (blocks * width * 8 // bits), 1)):
+        if zeros is not None:
+            offsets = unpacked(zeros[part], bits)[:, :blocks, None]
+        weight = (unpacked(packed[part], bits).float() - offsets) * scales[part, :, None]
+        if backward:
+            flat.addmm_(x[:, part], weight.flatten(1), beta=int(part.start > 0))
+        else:
+            torch.mm(x, weight.flatten(1).t(), out=flat[:, part])
+    return result
+
+
+@_portable(_BYTES, _byte_result)
+def _widened_bytes(x: Tensor, weight: Tensor) -> Tensor:
+    result = _byte_result(x, weight)
     (depth, columns), count = weight.shape, math.prod(x.shape[:-1])
-    x, flat = x.reshape(count, depth).contiguous(), result.view(count, columns)
-    if count <= _FEW_ROWS and x.is_cpu and _has_library():
-        signed = weight.dtype == torch.int8
-        LIBRARY.times_bytes(count, depth, columns, x, weight.contiguous(), signed, flat)
-        return result
-    x = x.float()
+    x, flat = x.reshape(count, depth).float(), result.view(count, columns)
     most = _EXACT_TERMS[weight.dtype]
     with torch.autocast(x.device.type, enabled=False):
         for part in _slices(columns, _TILE // most):
@@ -127,12 +156,13 @@ def byte_product(x: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-def _byte_result(x: Tensor, weight: Tensor) -> Tensor:
-    if x.dtype != torch.int32 or weight.dtype not in _EXACT_TERMS:
-        raise ValueError(f"the weight must be int8 or uint8, not {weight.dtype}")
-    if weight.dim() != 2 or x.shape[-1] != len(weight):
-        raise ValueError(f"the shapes {list(x.shape)} and {list(weight.shape)} do not fit")
-    return x.new_empty(*x.shape[:-1], weight.shape[1])
+def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.bits, ctx.transposed = inputs[4:]
+
+
+def _block_gradient(product: Any, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return product(gradient, *ctx.saved_tensors, ctx.bits, not ctx.transposed), *[None] * 5
 
 
 def _over_lanes(product: Any, _: Any, axes: Any, x: Tensor, *weights: Any) -> tuple[Tensor, int]:
@@ -141,8 +171,22 @@ def _over_lanes(product: Any, _: Any, axes: Any, x: Tensor, *weights: Any) -> tu
     return product(x.movedim(axes[0], 0), *weights), 0
 
 
-block_product.register_fake(_block_result)
-block_product.register_autograd(_block_gradient, setup_context=_keep_weights)
-block_product.register_vmap(functools.partial(_over_lanes, block_product))
-byte_product.register_fake(_byte_result)
-byte_product.register_vmap(functools.partial(_over_lanes, byte_product))
+for _product in (times_blocks, _widened_blocks):
+    _gradient = functools.partial(_block_gradient, _product)
+    torch.library.register_autograd(_product, _gradient, setup_context=_keep_weights)
+for _product in (times_blocks, _widened_blocks, times_bytes, _widened_bytes):
+    torch.library.register_vmap(_product, functools.partial(_over_lanes, _product))
+
+
+@at(_widened_blocks, _widened_bytes)
+def _quantized_products(site: Site, node: fx.Node) -> Match | None:
+    operands: Any = node.args[:4]
+    if node.target is _widened_bytes and not _has_few_rows(value(operands[0])):
+        return None
+    kernel, settings = times_bytes if node.target is _widened_bytes else times_blocks, node.args[4:]
+    # PyTorch writes and reads each weight several times, as a float.
+    saving = 32 * value(operands[1]).numel() * BYTE
+    return Match(operands, [node], lambda *tensors: kernel(*tensors, *settings), saving)
+
+
+ROWS = [Row("quantised product", Stage.ROUTINE, _quantized_products, 2e-6, [LIBRARY])]

@@ -13,7 +13,7 @@ from tremula.onnx._errors import ModelError, collecting, raise_together
 from tremula.onnx._node import Value
 from tremula.onnx._step import blaming
 from tremula.onnx._structure import initializers
-from tremula.onnx._types import NARROW, from_numpy, torch_dtype
+from tremula.onnx._types import NARROW, from_numpy, is_shareable, torch_dtype
 
 
 def placeholder(name: str, shape: Sequence[int], dtype: Any) -> Value:
@@ -27,13 +27,15 @@ def placeholder(name: str, shape: Sequence[int], dtype: Any) -> Value:
         return Value(tensor, dtype if dtype in NARROW else None, name)
 
 
-def fixed(name: str, data: Any) -> Any:
+def fixed(name: str, data: Any, borrows: bool = False) -> Any:
     """A constant from a tensor or array; a list is a sequence, and None an empty optional."""
     if data is None or isinstance(data, list):
         return data and [fixed(name, item) for item in data]
     if isinstance(data, torch.Tensor):
         return Value(data.detach().clone())
     array = np.asarray(data)
+    if borrows and is_shareable(array):
+        return Value(torch.from_numpy(array))
     narrow = placeholder(name, array.shape, array.dtype).narrow
     return Value(from_numpy(array), narrow)
 

@@ -9,6 +9,7 @@ serves the runs and the static Graphs of all shapes.
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ from tremula.onnx._structure import describe, initializers, needed, ordered, rea
 from tremula.onnx._table import Row
 
 CPU = torch.device("cpu")
+_TENSOR = operator.attrgetter("tensor")
 
 
 @dataclass(eq=False)
@@ -101,6 +103,13 @@ class Work:
     bytes: int = 0
 
 
+def _are_lasting(inputs: Iterable[Any]) -> bool:
+    for x in inputs:  # noqa: SIM110 (A generator costs as much as a small operator.)
+        if x is not None and not getattr(x, "lasting", False):
+            return False
+    return True
+
+
 class _Run(Lowering):
     def __init__(self, network: Network, given: Mapping[str, Any], eager: bool) -> None:
         super().__init__(network.opsets, network.functions, network.dialect, network.training)
@@ -158,7 +167,7 @@ class _Run(Lowering):
         if call.known is not None and call.known[0] == inputs:
             return call.known[1]
         network = self._network
-        if call.may_last and all(x is None or getattr(x, "lasting", False) for x in inputs):
+        if call.may_last and _are_lasting(inputs):
             draws = self._draws
             # The results outlive the modes that the caller happens to be in.
             with torch.inference_mode(False), torch.autocast(network.device.type, enabled=False):
@@ -174,13 +183,20 @@ class _Run(Lowering):
         self._draws += not row.folds
         if not self.eager:
             return super()._record(row, node, inputs)
-        if any(isinstance(value, list) for value in inputs):
-            raise ValueError("an input is a sequence, not a tensor")
-        tensors = Step(row, node, inputs).run(lambda value: value.tensor)
+        narrowed = False
+        for value in inputs:
+            if isinstance(value, list):
+                raise ValueError("an input is a sequence, not a tensor")
+            if value and value.narrow:
+                narrowed = True
+        tensors = Step(row, node, inputs).run(_TENSOR)
         if tensors is NotImplemented:
             return tensors
         self.work.calls += 1
-        self.work.bytes += sum(tensor.nbytes for tensor in tensors)
+        for tensor in tensors:
+            self.work.bytes += tensor.nbytes
+        if not narrowed:
+            return tuple(map(Value, tensors))
         # A result has the ONNX type of the first operand that is held in the same way.
         typed = inputs[2:] if node.op_type == "OneHot" else inputs
         narrow = {value.dtype: value.narrow for value in reversed(typed) if value}

@@ -68,12 +68,16 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return torch.from_numpy(copy.view(f"i{copy.itemsize}")).view(dtype)
 
 
-def borrowed(array: np.ndarray) -> Tensor:
-    """As ``from_numpy``, but sharing the array's memory where PyTorch can."""
+def is_shareable(array: np.ndarray) -> bool:
+    """Whether PyTorch can use the array's memory."""
     flags = array.flags
     native = array.dtype.kind in "bif" and array.dtype.isbuiltin == 1
-    shares = native and flags.c_contiguous and flags.writeable and flags.aligned
-    return torch.from_numpy(array) if shares else from_numpy(array)
+    return native and flags.c_contiguous and flags.writeable and flags.aligned
+
+
+def borrowed(array: np.ndarray) -> Tensor:
+    """As ``from_numpy``, but sharing the array's memory where PyTorch can."""
+    return torch.from_numpy(array) if is_shareable(array) else from_numpy(array)
 
 
 def to_numpy(tensor: Tensor, element: int | None = None) -> np.ndarray:

@@ -6,8 +6,9 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ class PreparedModel(base.BackendRep):
     value means a new version. ``specialised`` names those found so far.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: onnx.ModelProto,
@@ -153,7 +155,9 @@ class PreparedModel(base.BackendRep):
         paid = self._unpaid.get(key, 1) <= 0
         return self.obstacle is None and (self._builds_at_once or repeats or paid)
 
-    def _values(self, arrays: Mapping[str, Any], as_constants: Any) -> dict[str, Any]:
+    def _values(
+        self, arrays: Mapping[str, Any], as_value: Callable[[str, Any], Any]
+    ) -> dict[str, Any]:
         values, faults = {}, list[TremulaError]()
         for name, data in arrays.items():
             try:
@@ -161,23 +165,33 @@ class PreparedModel(base.BackendRep):
                     match_shape(self._inputs[name], data.shape)
             except ModelError as error:
                 faults.append(error)
-            constant = name in as_constants
-            values[name] = (
-                fixed(name, data) if constant else placeholder(name, data.shape, data.dtype)
-            )
+            values[name] = as_value(name, data)
         raise_together(faults)
         return values
 
     def _interpret(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
-        values = self._values(arrays, arrays)
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        with torch.inference_mode(False):
+            values = self._values(arrays, lambda name, data: fixed(name, data, borrows=True))
+        with torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
             results, work = self._eager.run(values)
-        unpaid = self._unpaid.pop(key, work.calls * _BUILD_PER_CALL)
-        self._unpaid[key] = unpaid - work.calls * _LOST_PER_CALL - work.bytes * _LOST_PER_BYTE
+        lost = work.calls * _LOST_PER_CALL + work.bytes * _LOST_PER_BYTE
+        # A version would have been dropped since, as in decoding, where all lengths come in turn.
+        if key in self._unpaid and key not in islice(reversed(self._unpaid), _KEPT_VERSIONS):
+            lost = 0
+        self._unpaid[key] = self._unpaid.pop(key, work.calls * _BUILD_PER_CALL) - lost
         if len(self._unpaid) > _KEPT_COUNTS:
             self._unpaid.popitem(last=False)
-        # A result may be a view of a weight.
-        return nested(lambda x: to_numpy(x.tensor, x.element_type).copy(), results)
+        seen: set[int] = set()
+
+        def owned(x: Value) -> np.ndarray:
+            # Weights and inputs are made outside inference mode, and their views stay outside it.
+            address = x.tensor.untyped_storage().data_ptr()
+            fresh = x.tensor.is_inference() and address not in seen
+            seen.add(address)
+            array = to_numpy(x.tensor, x.element_type)
+            return array if fresh else array.copy()
+
+        return nested(owned, results)
 
     def _execute(self, key: Hashable, arrays: Mapping[str, Any]) -> list[Any]:
         self._versions.move_to_end(key)
@@ -189,9 +203,14 @@ class PreparedModel(base.BackendRep):
 
     def _build(self, arrays: Mapping[str, Any]) -> Hashable:
         self.specialised |= {n for n, data in arrays.items() if not isinstance(data, np.ndarray)}
+
+        def as_value(name: str, data: Any) -> Any:
+            constant = name in self.specialised
+            return fixed(name, data) if constant else placeholder(name, data.shape, data.dtype)
+
         while True:
             try:
-                graph = self._static.lower(self._values(arrays, self.specialised), {})
+                graph = self._static.lower(self._values(arrays, as_value), {})
                 break
             except NotStaticError as error:
                 sizes = [arrays[name].size for name in error.tensors]

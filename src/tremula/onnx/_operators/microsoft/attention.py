@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tremula.kernels import decoding
 from tremula.onnx._node import Node
 from tremula.onnx._operators.common import as_type, scalar
 from tremula.onnx._operators.rotary import angles_at, rotate
@@ -143,6 +144,15 @@ def _attend_by_products(
     return torch.cat([scores, sinks], 3).softmax(3)[..., :-1] @ value
 
 
+def _can_decode(node: Node, parts: list[Tensor], caches: list[Tensor], tables: list[Any]) -> bool:
+    """Whether the kernel for one token can take these queries, keys and values."""
+    batch, groups, _, width = caches[0].shape
+    sizes = [node["num_heads"] * width, groups * width, groups * width]
+    wanted = [(batch, 1, size) for size in (sizes if len(parts) > 1 else [sum(sizes)])]
+    fits = groups == node["kv_num_heads"] and [x.shape for x in parts] == wanted
+    return fits and caches[0].numel() > 0 and decoding.can_take(*parts, *caches, *tables)
+
+
 @microsoft_row(
     "GroupQueryAttention",
     static=("total_sequence_length",),
@@ -173,13 +183,27 @@ def group_query_attention(
     *others: Any,
 ) -> tuple[Tensor, ...]:
     _refuse(node, 12, others)
+    total, cached = scalar(total_sequence_length), 0 if past_key is None else past_key.shape[2]
+    batch, steps, _ = query.shape
+    unpadded = node.known(5) in ([total - 1] * batch, [[total - 1]] * batch)
+    plain = cached + steps == total and (unpadded or not cached)
+    window, scale = node["local_window_size"], node["scale"] or None
+    if sinks is None and node["smooth_softmax"] == 1:
+        sinks = query.new_zeros(1)
+    special = sinks is not None or bool(node["softcap"])
+    causal = plain and steps in (1, total) and not (special or 0 <= window < total) and bias is None
+    if causal and past_key is not None and rotary_positions is None:
+        parts, caches = [query] if key is None else [query, key, value], [past_key, past_value]
+        tables = [cos, sin] if node["do_rotary"] else []
+        if _can_decode(node, parts, caches, tables):
+            token = query if key is None else torch.cat(parts, 2)
+            settings = bool(node["rotary_interleaved"]), scale or past_key.shape[3] ** -0.5
+            return decoding.decode(token, *caches, *(tables or [None] * 2), *settings)
     counts = [node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]]
     if key is None:
         query, key, value = _heads(query, sum(counts)).split(counts, 1)
     else:
         query, key, value = map(_heads, (query, key, value), counts)
-    batch, _, steps, _ = query.shape
-    total, cached = scalar(total_sequence_length), 0 if past_key is None else past_key.shape[2]
     positions = torch.arange(steps).expand(batch, steps)
     if steps != total:  # Otherwise it is the prompt, which starts at 0 however it is padded.
         positions = positions + (last_positions.reshape(batch, 1) + 1 - steps)
@@ -189,18 +213,11 @@ def group_query_attention(
         )
         cos, sin = (part[:, None] for part in angles)
         query, key = (rotate(x, cos, sin, node["rotary_interleaved"]) for x in (query, key))
-    unpadded = node.known(5) in ([total - 1] * batch, [[total - 1]] * batch)
-    plain = cached + steps == total and (unpadded or not cached)
     if not plain:
         key = _appended(past_key, key, positions, max(total, cached))
         value = _appended(past_value, value, positions, max(total, cached))
     elif past_key is not None and cached:
         key, value = torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
-    window, scale = node["local_window_size"], node["scale"] or None
-    if sinks is None and node["smooth_softmax"] == 1:
-        sinks = query.new_zeros(1)
-    special = sinks is not None or bool(node["softcap"])
-    causal = plain and steps in (1, total) and not (special or 0 <= window < total) and bias is None
     if not causal:
         ages = positions[:, None, :, None] - torch.arange(total)
         hidden = (ages < 0) | (ages >= window) if window >= 0 else ages < 0

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tremula.kernels import decoding
 from tremula.onnx._node import Node
 from tremula.onnx._operators.common import as_type, axis_of, widened
 from tremula.onnx._operators.convolution import convolution
@@ -69,8 +70,13 @@ def skip_layer_norm(
 def skip_rms_norm(
     node: Node, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    total = _plus(x, bias) + skip
-    result = F.rms_norm(total, scale.shape, scale, node["epsilon"])
+    x = _plus(x, bias)
+    fits = x.shape == skip.shape and x.dim() > 0 and x.shape[-1:] == scale.shape
+    if fits and decoding.can_take(x, skip, scale):
+        result, total = decoding.skip_rms_norm(x, skip, scale, node["epsilon"])
+    else:
+        total = x + skip
+        result = F.rms_norm(total, scale.shape, scale, node["epsilon"])
     return result, *_statistics(node, total, centred=False), total
 
 

@@ -72,14 +72,22 @@ def _linear(node: Node, *operands: Tensor) -> Tensor:
     return F.linear(*operands)
 
 
+def _shaped(x: Tensor, *shape: int) -> Tensor:
+    """It usually has the shape already, and for one token even a view's cost shows."""
+    return x if x.shape == shape else x.reshape(shape)
+
+
 def _times_blocks(
     node: Node, x: Tensor, packed: Tensor, scales: Tensor, zeros: Any, bias: Tensor | None
 ) -> Tensor:
     columns, depth, bits, size = node["N"], node["K"], node["bits"], node["block_size"]
-    packed, scales = packed.reshape(columns, -(-depth // size), size * bits // 8), scales.float()
-    zeros = None if zeros is None else zeros.reshape(columns, -1)
-    padded = F.pad(x.float(), (0, -depth % size)) if depth % size else x.float()
-    result = block_product(padded, packed, scales.reshape(columns, -1), zeros, bits, False)
+    blocks = -(-depth // size)
+    packed = _shaped(packed, columns, blocks, size * bits // 8)
+    scales = _shaped(as_type(scales, torch.float32), columns, blocks)
+    zeros = None if zeros is None else _shaped(zeros, columns, -(-blocks * bits // 8))
+    wide = as_type(x, torch.float32)
+    padded = F.pad(wide, (0, -depth % size)) if depth % size else wide
+    result = block_product(padded, packed, scales, zeros, bits, False)
     return as_type(result if bias is None else result + bias, x.dtype)
 
 
