@@ -66,7 +66,9 @@ def make_plan(
     replicas = options.replication_factor
     inputs = grouping(options.input_cgt, options.input_group_size, replicas)
     output = output_mode(options.output_mode, options.output_return_period)
-    cache = popart.get("cachePath", "session_cache") if popart.get("enableEngineCaching") else None
+    tuning = options.Tremula.toDict()
+    if popart.get("enableEngineCaching") and (cache := popart.get("cachePath", "session_cache")):
+        tuning = tuning | {"cache_dir": str(inside(cache))}
     phases = options._execution_strategy
     phased = isinstance(phases, _IPhasedExecution)
     offloads = (
@@ -91,10 +93,7 @@ def make_plan(
         optimizer_location=_location(options, "location_optimizer", phased),
         accumulator_location=_location(options, "location_accumulator", phased),
         activation_location=_location(options, "location_activation", offloads),
-        tuning=Tuning(
-            **options.Tremula.toDict() | ({"cache_dir": str(inside(cache))} if cache else {}),
-            show_progress=options._show_compilation_progress_bar,
-        ),
+        tuning=Tuning(**tuning, show_progress=options._show_compilation_progress_bar),
     )
 
 
