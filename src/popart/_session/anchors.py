@@ -128,7 +128,8 @@ def check_gradients(gradients: Iterable[Anchor], graph: Graph, loss: str) -> Non
         if graph.named[anchor.subject] not in reached:
             raise popart_exception(
                 f"Anchor tensor `{anchor.name}' not in Ir Tensors. `{anchor.subject}' does not "
-                "lead to the loss by way of floating-point tensors, so it has no gradient."
+                "lead to the loss by way of floating-point tensors, or of integer sums, products "
+                "and views alone, so it has no gradient."
             )
 
 

@@ -21,6 +21,7 @@ from popart._options import SessionOptions
 from popart._patterns import Patterns
 from popart._poplar_only import way_round
 from popart._session import anchors, checkpoint, hints, placement, plan, seeds
+from popart._session.integers import with_integer_gradients
 from popart._session.model import Model, info_of, numpy_type
 from popart._session.optimizer import Binding
 from popart._session.patterns import check_patterns
@@ -93,6 +94,7 @@ class Core:
             )
         infos = {a: info_of(a.name, graph.named[a.subject]) for a in (*values, *gradients)}
         if gradients and model.loss is not None:
+            graph = with_integer_gradients(graph, watched, model.loss)
             anchors.check_gradients(gradients, graph, model.loss)
         check_patterns(patterns, graph, model.loss, list(filter(model.is_weight, graph.state)))
         self._place(graph, watched)
