@@ -6,12 +6,7 @@ from typing import Any, NoReturn
 from popart._errors import popart_exception
 from tremula.sdk.popart_names import ENTRIES
 
-__all__ = [
-    "OpDefinition",
-    "closePoplarDebugInfo",
-    "getSupportedOperationsDefinition",
-    "initializePoplarDebugInfo",
-]
+__all__ = ["closePoplarDebugInfo", "initializePoplarDebugInfo"]
 
 
 def way_round(name: str) -> str:
@@ -26,7 +21,5 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-OpDefinition = _refusal("OpDefinition")
 closePoplarDebugInfo = _refusal("closePoplarDebugInfo")
-getSupportedOperationsDefinition = _refusal("getSupportedOperationsDefinition")
 initializePoplarDebugInfo = _refusal("initializePoplarDebugInfo")

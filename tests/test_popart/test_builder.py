@@ -241,3 +241,17 @@ def test_a_likelihood_of_misfit_labels_has_their_shape_until_a_session_refuses_i
     device = popart.DeviceManager().createCpuDevice()
     with pytest.raises(popart.popart_exception, match="must have shape"):
         popart.InferenceSession(builder.getModelProto(), popart.DataFlow(1, [loss]), device)
+
+
+def test_operators_are_defined_as_their_schemas_and_methods_say():
+    found = popart.getSupportedOperationsDefinition(True)
+    assert list(found) == popart.getSupportedOperations(True)
+    top = found[popart.OperatorIdentifier("ai.onnx", "TopK", 10)]
+    assert [x.name for x in top.inputs] == ["X", "K"]
+    assert popart.DataType.FLOAT16 in top.inputs[0].supportedTensors
+    assert top.outputs[1].supportedTensors == [popart.DataType.INT64]
+    tile = found[popart.OperatorIdentifier("ai.onnx", "Tile", 13)]
+    assert [x.constant for x in tile.inputs] == [False, True]
+    sort = found[popart.OperatorIdentifier("ai.graphcore", "Sort", 1)]
+    assert (len(sort.inputs), len(sort.outputs)) == (1, 2)
+    assert sort.attributes.keys() == {"axis", "descending", "stable"}

@@ -40,6 +40,10 @@ def read_signature(text):
     return inspect.signature(eval(f"lambda {text[1:-1]}: None"))
 
 
+ONCE_REFUSED = {"popart.OpDefinition", "popart.getSupportedOperationsDefinition"}
+"""They raised an error for any arguments, so no call of them can break."""
+
+
 def test_every_name_is_there_and_takes_the_same_calls(release):
     broken = []
     for line in (release / "names.txt").read_text().splitlines():
@@ -48,6 +52,8 @@ def test_every_name_is_there_and_takes_the_same_calls(release):
             new = surface.signature(surface.find(path))
         except AttributeError:
             broken.append(f"{path} is gone")
+            continue
+        if path in ONCE_REFUSED:
             continue
         if old and (new is None or list(surface.broken_calls(read_signature(old), new))):
             broken.append(f"{line} is now {new}")

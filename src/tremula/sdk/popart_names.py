@@ -65,10 +65,10 @@ _MODULE = (
         "Only Poplar writes debug information. Call a session's report() instead.",
     ),
     *_rows(
-        IMPOSSIBLE,
+        SEMANTIC,
         "",
         "getSupportedOperationsDefinition OpDefinition",
-        "It describes PopART's C++ operators. Call getSupportedOperations(), and see onnx.defs.",
+        "Only ONNX's own operators list their types.",
     ),
 )
 
