@@ -1,47 +1,41 @@
 // Messages that are weighted by a two-layer network of each edge's features:
 //   sums[target] += rows[source] * scale * ((act(features x first + bias) + shift) x second + bias)
 // The edges pass in blocks that stay in the cache, and the backward pass computes them again.
+#include "activations.h"
 #include "edges.h"
-#include "functions.h"
 #include "matrices.h"
 
 namespace {
 
 constexpr long kEdges = 32 * kRows;
-enum Activation { kSoftplus, kRelu, kSilu, kTanh };
 
-struct Activated {
-  Vec value, slope;
-};
-
-template <Activation kKind>
-INLINE Activated activate(Vec x) {
-  if constexpr (kKind == kSoftplus) {
-    // log(1 + e) = 2 atanh(s), and s is at most a third.
-    const Vec e = exp(-abs(x)), s = e / (e + 2.f);
-    const Vec tail = s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11, 2.f / 13);
-    return {at_least(x, Vec{}) + tail, (x > 0 ? splat(1) : e) / (e + 1.f)};
-  } else if constexpr (kKind == kRelu) {
-    return {at_least(x, Vec{}), x <= 0 ? Vec{} : splat(1)};
-  } else if constexpr (kKind == kSilu) {
-    const Vec gate = sigmoid(x);
-    return {x * gate, gate * (1.f + x * (1.f - gate))};
-  } else {
-    const Vec y = tanh(x);
-    return {y, 1.f - y * y};
-  }
+INLINE Activated softplus(Vec x) {
+  // log(1 + e) = 2 atanh(s), and s is at most a third.
+  const Vec e = exp(-abs(x)), s = e / (e + 2.f);
+  const Vec tail = s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11, 2.f / 13);
+  return {at_least(x, Vec{}) + tail, (x > 0 ? splat(1) : e) / (e + 1.f)};
 }
 
-template <Activation kKind>
+INLINE Activated hyperbolic(Vec x) {
+  const Vec y = tanh(x);
+  return {y, 1.f - y * y};
+}
+
+INLINE Activated relu(Vec x) { return activated<kClamp>(x, Vec{}, splat(__builtin_nanf(""))); }
+INLINE Activated silu(Vec x) { return activated<kSilu>(x, Vec{}, Vec{}); }
+
+template <Activated activate(Vec)>
 void activate_all(float* x, float* slopes, long count, float shift) {
-  for (long i = 0; !slopes && i < count; i += kLanes) {
-    store(x + i, activate<kKind>(load(x + i)).value + shift);
-  }
+  for (long i = 0; !slopes && i < count; i += kLanes) store(x + i, activate(load(x + i)).value + shift);
   for (long i = 0; slopes && i < count; i += kLanes) {
-    const Activated y = activate<kKind>(load(x + i));
+    const Activated y = activate(load(x + i));
     store(x + i, y.value + shift), store(slopes + i, y.slope);
   }
 }
+
+// In the order of `ACTIVATIONS` in edge_filters.py.
+constexpr decltype(&activate_all<relu>) kActivations[] = {
+    activate_all<softplus>, activate_all<relu>, activate_all<silu>, activate_all<hyperbolic>};
 
 void add_rows(const float* rows, long count, long width, float* total) {
   for (long c = 0; c < width; c += kLanes) {
@@ -78,9 +72,7 @@ struct Block {
     }
     multiply(count, h, k, {features, k, 1}, Matrix{net.first, h, 1}, {hidden, h, net.first_bias});
     for (long i = count * h; i % kLanes; ++i) hidden[i] = 0;
-    constexpr decltype(&activate_all<kRelu>) kinds[] = {
-        activate_all<kSoftplus>, activate_all<kRelu>, activate_all<kSilu>, activate_all<kTanh>};
-    kinds[net.activation](hidden, slopes, count * h, net.shift);
+    kActivations[net.activation](hidden, slopes, count * h, net.shift);
     multiply(count, d, h, {hidden, h, 1}, Matrix{net.second, d, 1}, {filters, d, net.second_bias});
   }
 };

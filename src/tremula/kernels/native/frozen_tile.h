@@ -75,26 +75,14 @@ __attribute__((noinline)) void multiply_frozen(const FrozenTile& t, long rows, l
     UNROLL for (int r = 0; r < R; ++r) left[r] = t.left[segment * kRows + r];
     long at = t.first;
     const long end = at + t.terms;
-    auto add_terms = [&](int count) __attribute__((always_inline)) {
-      asm("" : "+r"(at), "+r"(right));  // One index for all rows, not a pointer to advance for each.
-      UNROLL for (int i = 0; i < count; ++i) {
-        Vec factors[V];
-        UNROLL for (int v = 0; v < V; ++v) factors[v] = load(right + i * kColumns + v * kLanes);
-        UNROLL for (int r = 0; r < R; ++r) {
-          const Vec number = splat(left[r][at + i]);
-          UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], number, factors[v]);
-        }
-      }
-      at += count, right += count * kColumns;
-    };
     while (at + t.kTerms <= end) {
       UNROLL for (int i = 0; i < t.kFetches; ++i) {
         __builtin_prefetch(ahead, 0, 2), ahead += pace;
         asm("" : "+r"(ahead));  // GCC would keep each multiple of the pace, and spill them.
       }
-      add_terms(t.kTerms);
+      add_terms<FrozenTile::kTerms>(sums, left, at, 1, right, kColumns);
     }
-    while (at < end) add_terms(1);
+    while (at < end) add_terms<1>(sums, left, at, 1, right, kColumns);
   }
   if (rows < R || columns < V * kLanes) {
     Vec spilled[R * V];

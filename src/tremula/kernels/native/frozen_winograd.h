@@ -8,7 +8,7 @@
 
 // F(4, 3): a quarter of the multiplications, and four times the weights.
 struct LargePatches {
-  static constexpr int kPatch = 4;
+  static constexpr int kPatch = 4, kStride = 1;
   using Pixels = FromPixels;
   using Taps = FromTaps;
   using Results = ToPatch;
@@ -17,7 +17,7 @@ struct LargePatches {
 
 // F(2, 3): 4/9 of the multiplications, and 16/9 of the weights.
 struct SmallPatches {
-  static constexpr int kPatch = 2;
+  static constexpr int kPatch = 2, kStride = 1;
   struct Pixels {
     static constexpr int kFrom = 4, kTo = 4;
     INLINE void apply(const Vec* d, Vec* v) {
@@ -40,7 +40,7 @@ struct SmallPatches {
 // For a stride of 2: F(2, 2) of the outer taps, and the middle one as it is. That is 25/36 of the
 // multiplications, and 16/9 of the weights.
 struct StridedPatches {
-  static constexpr int kPatch = 2;
+  static constexpr int kPatch = 2, kStride = 2;
   struct Pixels {
     static constexpr int kFrom = 5, kTo = 5;
     INLINE void apply(const Vec* d, Vec* v) {
@@ -80,7 +80,7 @@ class Winograd {
 
   static void run(const Operands& o) {
     const Convolution& c = o.c;
-    const long patches = c.batch * along(c.down) * along(c.across), groups = divide_up(c.filters, kWide);
+    const long patches = Patches{c}.count(), groups = divide_up(c.filters, kWide);
     const long threads = threads_for(c.multiplications() / 4, kMultiplicationsPerThread);
     // A short run stays in the cache, but each run reads all the weights.
     const long limit = kStored * c.channels * c.filters > kCachedWeights ? 9 * kRows : 5 * kRows;
@@ -98,44 +98,21 @@ class Winograd {
   static constexpr long kCachedWeights = 1 << 21;
   static constexpr int kSide = Scheme::Pixels::kTo, kSize = Scheme::kPatch;
   static constexpr int kStored = Scheme::Taps::kTo * Scheme::Taps::kTo;
+  using Patches = PatchesOf<typename Scheme::Pixels, kSize, Scheme::kStride>;
 
-  // A dilated convolution is several plain ones, on interleaved pixels.
-  static long along(const Axis& a) { return a.dilation * divide_up(a.out_size, kSize * a.dilation); }
-  static long start(const Axis& a, long index) {
-    return a.dilation == 1 ? kSize * index : index / a.dilation * kSize * a.dilation + index % a.dilation;
-  }
   static long row_step(const Convolution& c) { return round_up(c.channels, 16) + 16; }
-
-  static Planes planes(Scratch& scratch, long size) {
-    const long step = round_up(size, 32) + 16;
-    return {scratch.floats(kSide * kSide * step), step};
-  }
 
   static Planes transformed(const Operands& o, Range own) {
     static thread_local Scratch scratch;
-    const Convolution& c = o.c;
-    const Planes v = planes(scratch, own.size() * row_step(c));
-    const float *padding = zeros(c.channels), *inputs[kSide * kSide];
-    Position p(own.begin, along(c.down), along(c.across));
-    for (long r = 0; r < own.size(); ++r, p.advance()) {
-      const long top = start(c.down, p.row) * c.down.stride - c.down.padding;
-      const long left = start(c.across, p.column) * c.across.stride - c.across.padding;
-      for (long i = 0; i < kSide; ++i) {
-        UNROLL for (long j = 0; j < kSide; ++j) {
-          const float* at = c.pixel(o.x, p.image, top + i * c.down.dilation, left + j * c.across.dilation);
-          inputs[i * kSide + j] = at ? at : padding;
-        }
-      }
-      scatter<typename Scheme::Pixels>(inputs, c.channels, kSize * c.across.stride * c.pixel_step, v,
-                                       [place = r * row_step(c)](long at) { return place + at; });
-    }
+    const Planes v(scratch, own.size() * row_step(o.c), kSide * kSide);
+    transform_patches(Patches{o.c}, own, o.x, zeros(o.c.channels), v, row_step(o.c));
     return v;
   }
 
   static Planes products(const Operands& o, long patches, const Planes& v, long filter, long next) {
     static thread_local Scratch scratch;
     const Convolution& c = o.c;
-    const Planes m = planes(scratch, patches * kWide);
+    const Planes m(scratch, patches * kWide, kSide * kSide);
     const long width = round_up(least(c.filters - filter, kWide), kLanes), size = c.channels * kWide;
     const long portion = divide_up(size, count_tiles(patches, width)), step = row_step(c);
     auto weights = [&](int point) {
@@ -166,13 +143,11 @@ class Winograd {
     const long width = least(c.filters - filter, kWide);
     const Finish f(o);
     long places[kSize * kSize];
-    Position p(own.begin, along(c.down), along(c.across));
+    const Patches patches{c};
+    Position p = patches.at(own.begin);
     for (long r = 0; r < own.size(); ++r, p.advance()) {
+      patches.outputs(p, filter, -1L, places);
       for (long i = 0; i < kSize * kSize; ++i) {
-        const long row = start(c.down, p.row) + i / kSize * c.down.dilation;
-        const long column = start(c.across, p.column) + i % kSize * c.across.dilation;
-        const long pixel = (p.image * c.down.out_size + row) * c.across.out_size + column;
-        places[i] = row < c.down.out_size && column < c.across.out_size ? pixel * c.filters + filter : -1;
         for (long at = 0; f.addend && places[i] >= 0 && at < width; at += 16) {
           __builtin_prefetch(f.addend + places[i] + at);
         }

@@ -40,6 +40,22 @@ INLINE void add_product(Vec& sum, Vec left, Vec right) {
 #endif
 }
 
+// Adds `Count` terms to each sum, and moves `at` and `right` past them.
+template <int Count, int R, int V>
+INLINE void add_terms(Vec (&sums)[R][V], const float* const* rows, long& at, long left_step,
+                      const float*& right, long right_step) {
+  asm("" : "+r"(at), "+r"(right));  // One index for all rows, not a pointer to advance for each.
+  UNROLL for (int i = 0; i < Count; ++i) {
+    Vec factors[V];
+    UNROLL for (int v = 0; v < V; ++v) factors[v] = load(right + i * right_step + v * kLanes);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Vec left = splat(rows[r][at + i * left_step]);
+      UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], left, factors[v]);
+    }
+  }
+  at += Count * left_step, right += Count * right_step;
+}
+
 // A `Step` is the left operand's, for packed panels. Known, it saves a tenth of the instructions.
 template <int R, int V, int Step = 0>
 __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
@@ -55,20 +71,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& t, long columns) {
     const float* rows[R];
     UNROLL for (int r = 0; r < R; ++r) rows[r] = t.left[segment * kRows + r];
     long k = t.depth, at = 0;
-    auto add_terms = [&](int count) __attribute__((always_inline)) {
-      asm("" : "+r"(at), "+r"(right));  // One index for all rows, not a pointer to advance for each.
-      UNROLL for (int i = 0; i < count; ++i) {
-        Vec factors[V];
-        UNROLL for (int v = 0; v < V; ++v) factors[v] = load(right + i * right_step + v * kLanes);
-        UNROLL for (int r = 0; r < R; ++r) {
-          Vec left = splat(rows[r][at + i * left_step]);
-          UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], left, factors[v]);
-        }
-      }
-      k -= count, at += count * left_step, right += count * right_step;
-    };
-    while (Step && k >= 4) add_terms(4);
-    while (k > 0) add_terms(1);
+    for (; Step && k >= 4; k -= 4) add_terms<4>(sums, rows, at, left_step, right, right_step);
+    for (; k > 0; --k) add_terms<1>(sums, rows, at, left_step, right, right_step);
   }
   if (columns == V * kLanes) {
     if (t.addend) {

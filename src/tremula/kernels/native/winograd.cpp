@@ -32,7 +32,7 @@ void convolve(const Convolution& c, Range own, Range filters, const float* x, co
     transform_weights(c, weights + first * c.filter_step, end - first, u);
     for (long patch = own.begin; patch < own.end; patch += tall) {
       const long height = least(own.end - patch, tall);
-      transform_patches(c, {patch, patch + height}, x, padding, v, row_step);
+      transform_patches(patches, {patch, patch + height}, x, padding, v, row_step);
       for (long filter = first; filter < end; filter += kWide) {
         const long width = least(end - filter, kWide);
         for (long point = 0; point < kPoints; ++point) {

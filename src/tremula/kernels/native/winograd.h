@@ -86,37 +86,39 @@ INLINE void transform(Read read, Write write) {
   }
 }
 
-// Where the patches lie. A dilated convolution is several plain ones, on interleaved pixels.
-struct Patches {
+// Where the patches lie, if each has `Size` results a side, and `Line` transforms the pixels that it
+// reads. A dilated convolution is several plain ones, on interleaved pixels.
+template <class Line, long Size, long Stride = 1>
+struct PatchesOf {
+  static constexpr long kSide = Line::kFrom;
   const Convolution& c;
 
-  static long along(const Axis& a) { return a.dilation * divide_up(a.out_size, kPatch * a.dilation); }
+  static long along(const Axis& a) { return a.dilation * divide_up(a.out_size, Size * a.dilation); }
   static long start(const Axis& a, long index) {
-    return a.dilation == 1 ? kPatch * index
-                           : index / a.dilation * kPatch * a.dilation + index % a.dilation;
+    return a.dilation == 1 ? Size * index : index / a.dilation * Size * a.dilation + index % a.dilation;
   }
 
   long count() const { return c.batch * along(c.down) * along(c.across); }
   Position at(long index) const { return {index, along(c.down), along(c.across)}; }
 
-  // The 6x6 pixels that a patch reads.
+  // The square of pixels that a patch reads.
   void inputs(const Position& p, const float* x, const float* outside, const float** found) const {
-    const long top = start(c.down, p.row) - c.down.padding;
-    const long left = start(c.across, p.column) - c.across.padding;
-    for (long i = 0; i < 6; ++i) {
-      UNROLL for (long j = 0; j < 6; ++j) {
+    const long top = start(c.down, p.row) * Stride - c.down.padding;
+    const long left = start(c.across, p.column) * Stride - c.across.padding;
+    for (long i = 0; i < kSide; ++i) {
+      UNROLL for (long j = 0; j < kSide; ++j) {
         const float* at = c.pixel(x, p.image, top + i * c.down.dilation, left + j * c.across.dilation);
         *found++ = at ? at : outside;
       }
     }
   }
 
-  // The patch's own 4x4 pixels.
-  template <class Float>
-  void outputs(const Position& p, Float* y, Float* outside, Float** found) const {
+  // The patch's own pixels. `y` is a pointer to the result, or an offset in it.
+  template <class Place>
+  void outputs(const Position& p, Place y, Place outside, Place* found) const {
     const long top = start(c.down, p.row), left = start(c.across, p.column);
-    for (long i = 0; i < kPatch; ++i) {
-      UNROLL for (long j = 0; j < kPatch; ++j) {
+    for (long i = 0; i < Size; ++i) {
+      UNROLL for (long j = 0; j < Size; ++j) {
         const long row = top + i * c.down.dilation, column = left + j * c.across.dilation;
         const long pixel = (p.image * c.down.out_size + row) * c.across.out_size + column;
         const bool inside = row < c.down.out_size && column < c.across.out_size;
@@ -126,14 +128,17 @@ struct Patches {
   }
 };
 
-// 36 matrices, an odd number of cache lines apart, so that they do not share the cache's sets.
+using Patches = PatchesOf<FromPixels, kPatch>;
+
+// A matrix for each point. They lie an odd number of cache lines apart, so that they do not share
+// the cache's sets.
 struct Planes {
   float* data;
   long step;
 
   Planes(float* data, long step) : data(data), step(step) {}
-  Planes(Scratch& scratch, long size) : step(round_up(size, 32) + 16) {
-    data = scratch.floats(kPoints * step);
+  Planes(Scratch& scratch, long size, long points = kPoints) : step(round_up(size, 32) + 16) {
+    data = scratch.floats(points * step);
   }
   float* operator[](long point) const { return data + point * step; }
 };
@@ -186,14 +191,15 @@ inline void transform_weights(const Convolution& c, const float* weights, long f
 }
 
 // Into a row of each plane for each patch.
-INLINE void transform_patches(const Convolution& c, Range own, const float* x, const float* padding,
-                              const Planes& v, long row_step) {
-  const Patches patches{c};
-  const float* inputs[kPoints];
+template <class Line, long Size, long Stride>
+INLINE void transform_patches(PatchesOf<Line, Size, Stride> patches, Range own, const float* x,
+                              const float* padding, const Planes& v, long row_step) {
+  const Convolution& c = patches.c;
+  const float* inputs[Line::kFrom * Line::kFrom];
   Position p = patches.at(own.begin);
   for (long r = 0; r < own.size(); ++r, p.advance()) {
     patches.inputs(p, x, padding, inputs);
-    scatter<FromPixels>(inputs, c.channels, kPatch * c.pixel_step, v,
-                        [=](long at) { return r * row_step + at; });
+    scatter<Line>(inputs, c.channels, Size * Stride * c.pixel_step, v,
+                  [=](long at) { return r * row_step + at; });
   }
 }
