@@ -181,12 +181,45 @@ def test_random_networks(seed, threads, monkeypatch):
     draw = random.Random(2 * seed + threads // 2)
     torch.manual_seed(seed)
     monkeypatch.setattr(frozen_layers, "_SMALLEST_BANDED_MAP", draw.choice([0, 0, 4000]))
+    monkeypatch.setattr(frozen_layers, "_SMALLEST_SUM_IN_PLACE", 0)
     frozen_layers._plan.cache_clear()
     x = torch.randn(draw.choice([1, 4, 7]), draw.choice([3, 17]), draw.choice([12, 61]), 37)
     model = Blocks(draw, x)
     if seed % 4 == 3:
         x[0, 0, 5, 5] = math.nan
     assert check(model, x, "frozen network")["frozen network"] >= 1
+
+
+class Bottlenecks(nn.Module):
+    """The second sum's addend is read again, and the third's is its layer's input too."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.ModuleList(nn.Conv2d(n, 70, 1) for n in (8, 8, 8, 70, 8))
+        self.narrow = nn.Conv2d(70, 8, 3, padding=1)
+
+    def forward(self, x):
+        a = self.wide[0](x)
+        b = (self.wide[1](self.narrow(a)) + a).relu()
+        c = self.wide[2](x) + b
+        d = self.wide[3](c) + c
+        return [self.narrow(self.wide[4](self.narrow(b)) + d)]
+
+
+@pytest.mark.parametrize("smallest_banded", [0, 10**9])
+def test_a_sum_replaces_only_an_addend_that_nothing_else_needs(
+    smallest_banded, threads, monkeypatch
+):
+    monkeypatch.setattr(frozen_layers, "_SMALLEST_BANDED_MAP", smallest_banded)
+    monkeypatch.setattr(frozen_layers, "_SMALLEST_SUM_IN_PLACE", 0)
+    real, answers = frozen_layers._sums_in_place, []
+    monkeypatch.setattr(
+        frozen_layers, "_sums_in_place", lambda *xs: answers.append(real(*xs)) or answers[-1]
+    )
+    frozen_layers._plan.cache_clear()
+    torch.manual_seed(0)
+    check(Bottlenecks(), torch.randn(1, 8, 30, 31), "frozen network")
+    assert set(answers) == {True, False}
 
 
 def test_an_empty_batch_is_left_to_pytorch():

@@ -20,6 +20,7 @@ LIBRARY = Library("frozen_convolutions.cpp")
 WIDE = 64
 """Filters are padded to a multiple of this."""
 _SMALLEST_BANDED_MAP, _MOST_BANDED_WEIGHTS, _MOST_BANDED_LAYERS = 1 << 17, 1 << 16, 8
+_SMALLEST_SUM_IN_PLACE = 1 << 18
 
 
 class Method(enum.IntEnum):
@@ -103,13 +104,30 @@ def _banded(layers: Sequence[Layer]) -> list[bool]:
     return [*found, False]
 
 
+def _sums_in_place(layers: Sequence[Layer], banded: Sequence[bool], at: int) -> bool:
+    """Whether a result can replace its addend, which halves the memory that the layer moves.
+
+    Each tile of a product reads its part before it writes. Threads share a small map by filters,
+    and would take its lines from each other's caches.
+    """
+    layer = layers[at]
+    if layer.method != Method.WINDOWS or layer.size < _SMALLEST_SUM_IN_PLACE:
+        return False
+    unfinished = (x for i, x in enumerate(layers) if banded.index(False, i) >= at)
+    return [name for x in unfinished for name in x.maps].count(layer.addend) == 1
+
+
 def _places(layers: Sequence[Layer], banded: Sequence[bool]) -> dict[int, range]:
     """Where the stored maps lie in one image's workspace."""
     # A banded layer goes on reading until the last of its group has finished.
     ends = {name: banded.index(False, at) for at, x in enumerate(layers) for name in x.maps}
     places: dict[int, range] = {}
     for at, layer in enumerate(layers[:-1]):
-        if not banded[at]:
+        if banded[at]:
+            continue
+        if layer.addend in places and _sums_in_place(layers, banded, at):
+            places[at] = places[layer.addend]
+        else:
             start, size = 0, math.ceil(layer.size / 16) * 16 + 16
             live = (place for name, place in places.items() if ends[name] >= at)
             for place in sorted(live, key=lambda place: place.start):
