@@ -240,7 +240,9 @@ def test_each_bad_line_of_an_option_file_is_named(tremula, tmp_path, name, path)
     ]
     write(tmp_path / name, "\n".join(lines))
     write(tmp_path / "setup.cfg", "[metadata]\nname = mine")
-    write(tmp_path / "train.py", f"options.loadFromFile(HERE / {name!r})\nx.loadFromFile(later)")
+    write(
+        tmp_path / "train.py", f"x.logDir('a').loadFromFile(HERE / {name!r})\nx.loadFromFile(later)"
+    )
     status, text = tremula("check", path)
     found = re.findall(r"(?m)^(\S+):(\d+): (\w+):", text)
     kinds = {"3": "invalid", "5": "invalid", "6": "hint", "7": "invalid", "8": "invalid"}

@@ -10,6 +10,7 @@ from tremula.cli.check import names
 from tremula.cli.check.scan import Finding, scan
 
 SUFFIXES = (".conf", ".config", ".cfg", ".txt")
+_CALL = re.compile(rf"options\.({'|'.join(names.members(names.OPTIONS))}|_[Pp]opart)[.(]")
 _LARGEST = 1 << 16
 """In bytes. Anything longer is data."""
 
@@ -22,18 +23,18 @@ def is_one(file: Path) -> bool:
         lines = config.read_calls(file) if file.stat().st_size <= _LARGEST else []
     except OSError:
         return False
-    known = "|".join([*names.members(names.OPTIONS), "_[Pp]opart"])
-    return 2 * sum(bool(re.match(rf"options\.({known})[.(]", x)) for _, x in lines) > len(lines)
+    return 2 * sum(bool(_CALL.match(call)) for _, call in lines) > len(lines)
 
 
 def named_in(tree: ast.Module, file: Path) -> Iterator[Path]:
     """The files that are given to ``loadFromFile``, sought from the program's folder upwards."""
     for call in ast.walk(tree):
         match call:
-            case ast.Call(ast.Attribute(attr="loadFromFile")):
+            case ast.Call(ast.Attribute(attr="loadFromFile"), args, keywords):
                 texts = sorted(
                     (node.lineno, node.col_offset, node.value)
-                    for node in ast.walk(call)
+                    for argument in (*args, *keywords)
+                    for node in ast.walk(argument)
                     if isinstance(node, ast.Constant) and isinstance(node.value, str)
                 )
                 parts = [text for *_, text in texts]
