@@ -1,12 +1,18 @@
 import random
 import resource
 
+import pytest
 import torch
 from torch import nn
 
 import poptorch
 from tests.test_engine.models import Classifier
-from tremula.kernels.arena import Arena
+from tremula.kernels.arena import LIBRARY, Arena
+
+
+@pytest.fixture(autouse=True)
+def built():
+    LIBRARY.load()
 
 
 def test_tensors_never_overlap_and_outlive_the_arena():

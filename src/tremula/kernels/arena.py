@@ -3,13 +3,14 @@
 import contextlib
 import weakref
 from collections.abc import Iterable
+from concurrent import futures
 from pathlib import Path
 
 import torch
 
 from tremula.cache import Cache
 from tremula.graph import Graph, new_bytes
-from tremula.kernels.library import BuildError, Library
+from tremula.kernels.library import Library
 
 _TORCH = Path(torch.__file__).parent
 LIBRARY = Library(
@@ -19,22 +20,33 @@ LIBRARY = Library(
 _LARGE_TENSOR = 128 * 2**10
 """From this size on, malloc may go to the system."""
 _FEWEST_BYTES = 8 * 2**20
+_SECONDS_TO_LOAD = 0.1
 
 
 class Arena:
-    """Inside ``with``, this thread's large tensors come from the arena.
+    """Inside ``with``, this thread's large tensors come from the arena, once that is built.
 
-    The free memory goes back to the system when this object goes.
+    It needs PyTorch's headers, so it is built on first use; but it changes no result, so no step
+    waits for that. The free memory goes back to the system when this object goes.
     """
 
-    def __init__(self) -> None:
-        weakref.finalize(self, LIBRARY.trim).atexit = False
+    def __init__(self, cache: Cache | None = None) -> None:
+        pool = futures.ThreadPoolExecutor(1)
+        self._loading, self._ready = pool.submit(LIBRARY.load, cache), False
+        pool.shutdown(wait=False)
+        futures.wait([self._loading], _SECONDS_TO_LOAD)
 
     def __enter__(self) -> None:
-        LIBRARY.serve_this_thread(True)
+        # A failure is silent, as the kernels and the compiler warn of its cause.
+        if not self._ready and self._loading.done() and not self._loading.exception():
+            weakref.finalize(self, LIBRARY.trim).atexit = False
+            self._ready = True
+        if self._ready:
+            LIBRARY.serve_this_thread(True)
 
     def __exit__(self, *_: object) -> None:
-        LIBRARY.serve_this_thread(False)
+        if self._ready:
+            LIBRARY.serve_this_thread(False)
 
 
 def is_worthwhile(graphs: Iterable[Graph]) -> bool:
@@ -43,9 +55,5 @@ def is_worthwhile(graphs: Iterable[Graph]) -> bool:
 
 
 def arena_for(graphs: Iterable[Graph], cache: Cache) -> Arena | contextlib.nullcontext[None]:
-    """An arena, if ``graphs`` make enough large tensors and it can be built."""
-    if is_worthwhile(graphs):
-        with contextlib.suppress(BuildError):  # The kernels warn of a missing compiler.
-            LIBRARY.load(cache)
-            return Arena()
-    return contextlib.nullcontext()
+    """An arena, if ``graphs`` make enough large tensors."""
+    return Arena(cache) if is_worthwhile(graphs) else contextlib.nullcontext()

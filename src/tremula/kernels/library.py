@@ -1,30 +1,24 @@
-"""Builds a file of C++ kernels, once for a processor, and calls them from PyTorch operators."""
+"""Loads a file of C++ kernels, and calls them from PyTorch operators."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import platform
 import re
-import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tremula.cache import Cache, default_folder, digest
-from tremula.errors import PlanError, TremulaError
-from tremula.toolchain import MISSING, compiler, compiler_version
+from tremula.errors import PlanError
+from tremula.kernels.sources import BUILT, INSTRUCTIONS, SOURCES, Build, BuildError
+from tremula.toolchain import compiler_version
 
-SOURCES = Path(__file__).with_name("native")
-_FLAGS = (
-    *("-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-Wno-psabi"),
-    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fno-exceptions"),
-)
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
-_AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
-INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX512, "-mprefer-vector-width=512"), "NEON": ()}
 _NUMBERS: dict[str, Any] = {"long": ctypes.c_int64, "double": ctypes.c_double}
 _ELEMENTS = {"float": torch.float32, "double": torch.float64, "long": torch.int64}
 
@@ -33,10 +27,8 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 """Each kernel operator's function, for callers that need no dispatcher."""
 SLOT_UPDATES: dict[Any, Any] = {}
 """For an operator that changes little of its first operand, one that does so in place."""
-
-
-class BuildError(TremulaError):
-    """The kernels cannot be built here."""
+INTERCEPTOR: ContextVar[Callable[..., None] | None] = ContextVar("interceptor", default=None)
+"""If set, it is given each C function with its arguments, and makes the call."""
 
 
 def instructions() -> str | None:
@@ -65,12 +57,15 @@ def kernel_operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-def _with_headers(name: str, found: dict[str, str]) -> dict[str, str]:
-    if name not in found:
-        found[name] = (SOURCES / name).read_text()
-        for header in re.findall(r'#include "(.+)"', found[name]):
-            _with_headers(header, found)
-    return found
+def _open(build: Build, cache: Cache) -> ctypes.CDLL:
+    name = build.file_name()
+    with contextlib.suppress(OSError):  # It is absent, or was built for a newer system.
+        return ctypes.CDLL(str(BUILT / name))
+    try:
+        entry = cache.get_or_build(digest(name, compiler_version()), lambda at: build.run(at / name))
+        return ctypes.CDLL(str(entry / name))
+    except (OSError, PlanError) as error:
+        raise BuildError(f"The kernels cannot be stored or loaded ({error}).") from error
 
 
 class Library:
@@ -81,39 +76,21 @@ class Library:
 
     def __init__(self, source: str, flags: Sequence[str] = ()) -> None:
         self.source, self._flags = source, flags
-        self._command: list[str] = []
+        self._settings: tuple[str | None, str] | None = None
         self._functions: dict[str, Any] = {}
 
     def load(self, cache: Cache | None = None) -> None:
-        """Build the library if the cache lacks it. Raises BuildError."""
-        program, vectors = compiler(), instructions()
-        if program is None:
-            raise BuildError(MISSING)
-        if vectors is None:
+        """Build the library if it is neither installed nor in the cache. Raises BuildError."""
+        if (vectors := instructions()) is None:
             raise BuildError("The processor has neither AVX2 nor NEON.")
-        settings = [*program, *_FLAGS, *INSTRUCTIONS[vectors]]
-        command = [*settings, str(SOURCES / self.source), *self._flags]
-        if command == self._command:
+        if (settings := (os.environ.get("CXX"), vectors)) == self._settings:
             return
-
-        def build(folder: Path) -> None:
-            done = subprocess.run([*command, "-o", folder / "kernels.so"], capture_output=True)
-            if done.returncode:
-                lines = done.stderr.decode(errors="replace").splitlines() or [""]
-                reason = next((line for line in lines if "error" in line), lines[0])
-                raise BuildError(f"{program[0]} cannot build the kernels ({reason[:300]}).")
-
-        key = digest(settings, compiler_version(), self._flags, _with_headers(self.source, {}))
-        try:
-            entry = (cache or Cache(default_folder())).get_or_build(key, build)
-            shared = ctypes.CDLL(str(entry / "kernels.so"))
-        except (OSError, PlanError) as error:
-            raise BuildError(f"The kernels cannot be stored or loaded ({error}).") from error
+        shared = _open(Build(self.source, vectors, self._flags), cache or Cache(default_folder()))
         for name, parameters in self._signatures.items():
             function = self._functions[name] = shared[name]
             function.argtypes = [_NUMBERS.get(kind, ctypes.c_void_p) for kind in parameters]
             function.restype = None
-        self._command = command
+        self._settings = settings
 
     @functools.cached_property
     def _signatures(self) -> dict[str, list[str]]:
@@ -144,6 +121,8 @@ class Library:
             if not self._functions:
                 self.load()
             torch.get_num_threads()  # In a new thread, this passes PyTorch's setting to OpenMP.
+            if intercept := INTERCEPTOR.get():
+                return intercept(self._functions[name], arguments, passed)
             self._functions[name](*passed)
 
         setattr(self, name, call)

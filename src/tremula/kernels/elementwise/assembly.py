@@ -19,7 +19,7 @@ from tremula.kernels.elementwise.steps import Step
 from tremula.kernels.elementwise.storage import dense_form
 from tremula.kernels.elementwise.terms import Term, rounded
 from tremula.kernels.elementwise.walks import Walk
-from tremula.kernels.library import SOURCES
+from tremula.kernels.sources import SOURCES
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int32, torch.int64, None)
 _MOST_SOURCES = 7
