@@ -1,10 +1,12 @@
 """How soon training starts, and what that does to whole jobs.
 
-Each figure comes from a new process with empty caches, unless it says otherwise. The clock starts
-when the model and the data exist, so tracing, building kernels and compiling all count.
+Each figure comes from a new process with empty caches. The clock starts when the model and the data
+exist, so tracing and compiling count. The kernels are those that installing built, unless a column
+says otherwise.
 """
 
 import itertools
+import shlex
 import time
 from bisect import bisect
 from dataclasses import replace
@@ -17,6 +19,7 @@ from benchmarks.processes import Remote
 from benchmarks.sides import RECIPES
 from benchmarks.workload import Workload
 from benchmarks.workloads import REAL
+from tremula.toolchain import compiler
 
 _SHORT_JOB = 5.0
 """In the seconds that eager PyTorch takes, as are the lengths of the jobs."""
@@ -67,17 +70,17 @@ class Job:
 class _Timer:
     def __init__(self, caches: Path) -> None:
         self._folders = (caches / str(number) for number in itertools.count())
-        self._folder = caches
 
     def job(
-        self, workload: Workload, side: str, steps: int = 1, seconds: float = 0, cold: bool = True
+        self, workload: Workload, side: str, steps: int = 1, seconds: float = 0, built: bool = True
     ) -> list[float]:
-        """Unless it is ``cold``, the job has the caches that the last one left."""
-        self._folder = next(self._folders) if cold else self._folder
-        environment = processes.cache_environment(self._folder) | {
+        """Unless they are ``built``, the job builds the kernels that it needs."""
+        environment = processes.cache_environment(next(self._folders)) | {
             "TREMULA_BACKEND": "inductor" if RECIPES[side].compiles else "auto",
             "CUDA_VISIBLE_DEVICES": "",
         }
+        if not built:  # The installed kernels serve only the command that built them.
+            environment["CXX"] = shlex.join([*(compiler() or ["g++"]), "-DREBUILT"])
         with Remote(environment, Job) as job:
             return job.ask("run", workload, side, steps, seconds)
 
@@ -94,12 +97,12 @@ def _depth(timer: _Timer) -> str:
 def _first_steps(timer: _Timer) -> str:
     rows = []
     for workload in (_MOBILENET, _llama(4), _lstm(500), _lstm(2000)):
-        ends = [*timer.job(workload, "Tremula"), *timer.job(workload, "Tremula", cold=False)]
+        ends = [*timer.job(workload, "Tremula"), *timer.job(workload, "Tremula", built=False)]
         ends += timer.job(workload, "eager")
         compiles = len(workload.sample) != 2  # torch.compile leaves a recurrent layer as it is.
         peer = f"{timer.job(workload, 'torch.compile')[0]:.1f}" if compiles else ""
         rows.append((workload.title, *(f"{end:.1f}" for end in ends), peer))
-    heads = ("work", "Tremula", "Tremula, kernels cached", "eager", "torch.compile")
+    heads = ("work", "Tremula", "Tremula, building its kernels", "eager", "torch.compile")
     return table("Seconds to the end of the first step", heads, rows)
 
 

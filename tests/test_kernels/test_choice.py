@@ -11,9 +11,11 @@ import poptorch
 from tests.test_engine.models import Classifier, mlp
 from tests.test_kernels.support import check_training
 from tremula._torch.tracing import Tracer
+from tremula.cache import Cache
 from tremula.graph import Key, Spec
-from tremula.kernels import choice
+from tremula.kernels import choice, library
 from tremula.kernels.rows import Match, Row, Stage
+from tremula.kernels.sources import Build, BuildError
 
 
 def network():
@@ -98,3 +100,21 @@ def test_a_row_that_fails_is_passed_over_with_a_warning(monkeypatch):
 def test_a_pattern_may_run_into_an_input_or_one_of_several_results(before):
     model, x = nn.Sequential(before, nn.Softmax(-1)), torch.randn(2, 3, 5)
     torch.testing.assert_close(poptorch.inferenceModel(model)(x), model(x))
+
+
+def test_an_installed_kernel_needs_no_compiler_until_cxx_changes(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "BUILT", tmp_path)
+    build, cache = Build("zero_rows.cpp", library.instructions()), Cache(tmp_path / "cache")
+    build.run(tmp_path / build.file_name())
+    monkeypatch.setenv("PATH", "")
+    library.Library("zero_rows.cpp").load(cache)
+    monkeypatch.setenv("CXX", "g++ -DOTHER")
+    with pytest.raises(BuildError, match=r"No C\+\+ compiler"):
+        library.Library("zero_rows.cpp").load(cache)
+
+
+def test_an_installed_kernel_that_does_not_load_is_built_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "BUILT", tmp_path)
+    (tmp_path / Build("zero_rows.cpp", library.instructions()).file_name()).write_text("damaged")
+    library.Library("zero_rows.cpp").load(cache := Cache(tmp_path / "cache"))
+    assert cache.usage().entries == 1

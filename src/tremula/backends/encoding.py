@@ -28,7 +28,7 @@ Entry = tuple[int, bool, Sequence[Key]]
 Words = list[int]
 
 
-def _each(encode: Callable[[Any], Words], items: Sequence[Any]) -> Words:
+def each(encode: Callable[[Any], Words], items: Sequence[Any]) -> Words:
     return [len(items), *(word for item in items for word in encode(item))]
 
 
@@ -39,7 +39,7 @@ class Encoder:
         self._counters, self._entries = {ROUND: 0}, entries
 
     def schedule(self, schedule: Schedule) -> Words:
-        body = _each(self._action, schedule.body)
+        body = each(self._action, schedule.body)
         return [len(self._registers), len(self._counters), *body]
 
     def _action(self, action: Action) -> Words:
@@ -66,18 +66,18 @@ class Encoder:
             case Drop(dropped) | Evict(dropped):
                 pass
         words = [_KINDS.index(type(action)), *map(int, numbers)]
-        words += _each(lambda pair: self._ref(*pair), operands) + _each(self._ref, results)
-        words += _each(self._ref, dropped)
-        return words + [word for body in bodies for word in _each(self._action, body)]
+        words += each(lambda pair: self._ref(*pair), operands) + each(self._ref, results)
+        words += each(self._ref, dropped)
+        return words + [word for body in bodies for word in each(self._action, body)]
 
     def _ref(self, ref: Ref, spec: Spec | None = None) -> Words:
         register = self._registers.setdefault(ref.key, len(self._registers))
         strides = spec.stride() if spec else ()
-        chunk = _each(self._index, [] if ref.chunk is None else [ref.chunk])
-        return [register, *_each(self._index, ref.rows), *chunk, len(strides), *strides]
+        chunk = each(self._index, [] if ref.chunk is None else [ref.chunk])
+        return [register, *each(self._index, ref.rows), *chunk, len(strides), *strides]
 
     def _index(self, index: Index) -> Words:
-        terms = _each(lambda term: [self._counter(term[0]), term[1]], index.terms)
+        terms = each(lambda term: [self._counter(term[0]), term[1]], index.terms)
         return [index.offset, index.period, *terms]
 
     def _counter(self, name: str) -> int:

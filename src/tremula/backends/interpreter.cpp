@@ -1,109 +1,22 @@
 // Runs a schedule of compiled routines, so that a call never returns to Python.
-// It declares the little that it needs of Python's and PyTorch's C interfaces itself, and so
-// builds quickly, and where Python's headers are not installed.
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <map>
-#include <stdexcept>
 #include <string>
-#include <utility>
-#include <vector>
 
-using Handle = void*;  // An owning pointer to a tensor. A routine frees those that it is given.
+#include "handles.h"
+#include "replay.h"
+
 using Entry = void (*)(Handle* inputs, Handle* outputs);
 using FlatEntry = void (*)(void** addresses);
-
-extern "C" {
-struct PyObject;
-extern PyObject* PyExc_RuntimeError;
-PyObject* PyList_GetItem(PyObject*, long);
-PyObject* PyList_New(long);
-int PyList_SetItem(PyObject*, long, PyObject*);
-long PyList_Size(PyObject*);
-void* PyCapsule_GetPointer(PyObject*, const char*);
-PyObject* PyCapsule_New(void*, const char*, void*);
-void PyErr_SetString(PyObject*, const char*);
-PyObject* PyErr_Occurred();
-int PyErr_CheckSignals();
-void* PyEval_SaveThread();
-void PyEval_RestoreThread(void*);
-
-int32_t aoti_torch_new_tensor_handle(Handle, Handle*);
-int32_t aoti_torch_delete_tensor_object(Handle);
-int32_t aoti_torch_get_data_ptr(Handle, void**);
-int32_t aoti_torch_get_dim(Handle, int64_t*);
-int32_t aoti_torch_get_numel(Handle, int64_t*);
-int32_t aoti_torch_get_sizes(Handle, int64_t**);
-int32_t aoti_torch_get_strides(Handle, int64_t**);
-int32_t aoti_torch_get_dtype(Handle, int32_t*);
-int32_t aoti_torch_get_layout(Handle, int32_t*);
-int32_t aoti_torch_layout_strided();
-int32_t aoti_torch_device_type_cpu();
-size_t aoti_torch_dtype_element_size(int32_t);
-int32_t aoti_torch_copy_(Handle target, Handle source, int32_t non_blocking);
-int32_t aoti_torch_empty_strided(int64_t dim, const int64_t* sizes, const int64_t* strides,
-                                 int32_t dtype, int32_t device_type, int32_t device, Handle*);
-int32_t aoti_torch__reinterpret_tensor(
-    Handle, int64_t dim, const int64_t* sizes, const int64_t* strides, int64_t offset, Handle*);
-}
 
 namespace {
 
 // Flat routines are so short that taking the interpreter's lock after each round would show.
 constexpr int64_t kFlatRoundsPerCheck = 64;
 
-void check(int32_t status) {
-  if (status) throw std::runtime_error("PyTorch could not make or copy a tensor.");
-}
-
-// Owns a handle, and keeps at hand what flat routines need of it.
-struct Tensor {
-  Handle handle = nullptr;
-  char* data = nullptr;  // Null for a tensor in oneDNN's own layout.
-  int64_t dim = 0, *sizes = nullptr, *strides = nullptr, item = 0;
-  int32_t dtype = 0;
-
-  Tensor() = default;
-  explicit Tensor(Handle owned) : handle(owned) {
-    int32_t layout;
-    aoti_torch_get_layout(handle, &layout);
-    if (layout != aoti_torch_layout_strided()) return;
-    aoti_torch_get_data_ptr(handle, reinterpret_cast<void**>(&data));
-    aoti_torch_get_dim(handle, &dim);
-    aoti_torch_get_sizes(handle, &sizes);
-    aoti_torch_get_strides(handle, &strides);
-    aoti_torch_get_dtype(handle, &dtype);
-    item = aoti_torch_dtype_element_size(dtype);
-  }
-  Tensor(Tensor&& other) noexcept { *this = std::move(other); }
-  Tensor& operator=(Tensor&& other) noexcept {
-    std::swap(handle, other.handle);
-    data = other.data, dim = other.dim, sizes = other.sizes, strides = other.strides;
-    item = other.item, dtype = other.dtype;
-    return *this;
-  }
-  ~Tensor() {
-    if (handle) aoti_torch_delete_tensor_object(handle);
-  }
-};
-
-// The schedule's parts. Each reads itself from the words that encoding.py wrote.
-using Words = const int64_t*&;
-
-template <class Item>
-std::vector<Item> each(Words words) {
-  std::vector<Item> items;
-  for (int64_t count = *words++; count; --count) items.emplace_back(words);
-  return items;
-}
-
-struct Number {
-  int64_t value;
-  explicit Number(Words words) : value(*words++) {}
-};
-
+// The schedule's parts, as encoding.py writes them.
 struct Term {
   Number counter, factor;
   explicit Term(Words words) : counter(words), factor(words) {}
@@ -142,14 +55,6 @@ bool all_flat(const std::vector<Action>& actions) {
     if (!all_flat(action.body) || !all_flat(action.otherwise)) return false;
   }
   return true;
-}
-
-std::vector<Handle> unpack(PyObject* capsules) {
-  std::vector<Handle> handles(PyList_Size(capsules));
-  for (size_t i = 0; i < handles.size(); ++i) {
-    handles[i] = PyCapsule_GetPointer(PyList_GetItem(capsules, i), nullptr);
-  }
-  return handles;
 }
 
 // Returns false, with a Python exception set, if `work` fails. Routines that take tensors
@@ -350,10 +255,5 @@ extern "C" PyObject* tremula_call(void* entry, int64_t flat, PyObject* capsules,
     if (flat) return reinterpret_cast<FlatEntry>(entry)(inputs.data());
     reinterpret_cast<Entry>(entry)(inputs.data(), outputs.data());
   });
-  if (!succeeded) return nullptr;
-  PyObject* list = PyList_New(results);
-  for (int64_t i = 0; i < results; ++i) {
-    PyList_SetItem(list, i, PyCapsule_New(outputs[i], nullptr, nullptr));
-  }
-  return list;
+  return succeeded ? pack(outputs.data(), results) : nullptr;
 }

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tremula._torch import inductor
+from tremula.backends import replay
 from tremula.backends.encoding import Encoder
 from tremula.cache import Cache, digest
 from tremula.graph import Key
@@ -19,7 +20,7 @@ from tremula.toolchain import compiler
 from tremula.transforms.routine import Routine
 from tremula.transforms.schedule import Make, Schedule, walk
 
-_SOURCE = Path(__file__).with_name("interpreter.cpp")
+_SOURCE, *_HEADERS = map(Path(__file__).with_name, ("interpreter.cpp", "handles.h", "replay.h"))
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def _driver(cache: Cache) -> ctypes.PyDLL:
 
     # A PyDLL keeps the interpreter's lock, which the driver releases itself, and raises
     # whatever Python exception a function sets.
-    key = digest(_SOURCE.read_text())
+    key = digest([path.read_text() for path in (_SOURCE, *_HEADERS)])
     library = ctypes.PyDLL(str(cache.get_or_build(key, build) / "interpreter.so"))
     pointer, count, python = ctypes.c_void_p, ctypes.c_int64, ctypes.py_object
     for function, arguments, result in (
@@ -43,8 +44,11 @@ def _driver(cache: Cache) -> ctypes.PyDLL:
         (library.tremula_load, (pointer, python), pointer),
         (library.tremula_run, (pointer, python, count, pointer), None),
         (library.tremula_free, (pointer,), None),
+        (library.tremula_serve, (ctypes.c_char_p, python), None),
+        (library.tremula_keep, (pointer,), None),
     ):
         function.argtypes, function.restype = arguments, result
+    replay.serve(library)
     return library
 
 

@@ -2,7 +2,8 @@
 
 That process lacks the operators that the user's program has registered. So each of them becomes
 a call of ``opaque``, of which Inductor knows only the results' forms, and which runs the real
-operator here. The same keeps an operator from Inductor where its code for it is wrong.
+operator here. The same keeps an operator from Inductor where its code for it is wrong. A CPU
+kernel becomes one of ``REPLAYS``, which is like ``opaque``, but which ``replay.py`` takes over.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from tremula.graph import Spec, add_call, namespace_of, value
+from tremula.kernels.library import IMPLEMENTATIONS, SLOT_UPDATES
 from tremula.kernels.rows import results
 from tremula.ops import exchange
 from tremula.ops.primitives import library, primitives
@@ -76,10 +78,11 @@ class _Opaque:
 _opaque_calls: dict[int, _Opaque] = {}
 
 
-def _run_opaque(inputs: list[Tensor], number: int) -> list[Tensor]:
+def run_opaque(inputs: list[Tensor], number: int) -> list[Tensor]:
     opaque = _opaque_calls[number]
     args, kwargs = opaque.call.filled(inputs)
-    returned = opaque.call.function(*args, **kwargs)
+    function = opaque.call.function
+    returned = IMPLEMENTATIONS.get(function, function)(*args, **kwargs)
     tensors = (returned if at is None else returned[at] for at in opaque.results)
     return [
         x if Spec.of(x) == spec and not x.storage_offset() else spec.empty(x.device).copy_(x)
@@ -93,8 +96,27 @@ def _forms_of_opaque(inputs: list[Tensor], number: int) -> list[Tensor]:
 
 
 library.define("opaque(Tensor[] inputs, int number) -> Tensor[]")
-library.impl("opaque", _run_opaque, "CompositeExplicitAutograd")
+library.impl("opaque", run_opaque, "CompositeExplicitAutograd")
 torch.library.register_fake("tremula::opaque", _forms_of_opaque, lib=library)
+
+
+def _define_replay(count: int) -> Any:
+    """Inductor calls Python for an operator that returns a list, so each count has its own.
+
+    The one with no result changes its first operand.
+    """
+    slot, returned = "" if count else "Tensor(a!) slot, ", ", ".join(["Tensor"] * count)
+    name = library.define(f"replay_{count}({slot}Tensor[] inputs, int number) -> ({returned})")
+
+    def forms(*operands: Any) -> Any:
+        found = _forms_of_opaque(*operands[-2:])
+        return found[0] if count == 1 else tuple(found) or None
+
+    torch.library.register_fake(f"tremula::{name}", forms, lib=library)
+    return getattr(primitives, name).default
+
+
+REPLAYS = [_define_replay(count) for count in range(9)]
 
 
 @dataclass(frozen=True)
@@ -136,16 +158,25 @@ def _hide_operators(
 ) -> Iterator[_Opaque]:
     for node in list(graph.nodes):
         namespace = namespace_of(node)
-        if not node.users or (namespace in _IN_EVERY_PROCESS and str(node.target) not in kept):
+        replayed = namespace == "tremula_kernels" and device.type == "cpu"
+        known = namespace in _IN_EVERY_PROCESS and str(node.target) not in kept
+        live = node.users or (replayed and node.target in SLOT_UPDATES.values())
+        if not live or (known and not replayed):
             continue
         inputs, fake = node.all_input_nodes, value(node)
         used: Any = {None: node} if isinstance(fake, Tensor) else results(node)
         call = _Call.of(node.target, (node.args, node.kwargs), {x: i for i, x in enumerate(inputs)})
         opaque = _Opaque(call, {at: Spec.of(value(x)) for at, x in used.items()}, device)
+        replayed &= len(used) < len(REPLAYS)
+        target = REPLAYS[len(used)] if replayed else primitives.opaque.default
+        operands = (inputs,) if used else (inputs[0], inputs[1:])
         with graph.inserting_before(node):
-            hidden = add_call(graph, primitives.opaque.default, (inputs, opaque.number), {})
+            hidden = add_call(graph, target, (*operands, opaque.number), {})
             places = {
-                at: add_call(graph, operator.getitem, (hidden, i), {}) for i, at in enumerate(used)
+                at: hidden
+                if target is REPLAYS[1]
+                else add_call(graph, operator.getitem, (hidden, i), {})
+                for i, at in enumerate(used)
             }
         parts = {node: None} if None in used else {user: user.args[1] for user in node.users}
         for old, at in parts.items():

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from tremula.graph import value
@@ -109,7 +108,9 @@ def with_joined_taps(x: Tensor, g: Geometry) -> tuple[Tensor, Geometry, bool]:
     if not g.has_few_channels:
         return channels_last(x), g, False
     if pad := g.padding[1]:
-        x = F.pad(x.permute(0, 2, 3, 1), (0, 0, pad, pad)).permute(0, 3, 1, 2)
+        padded = empty_image(x, (*x.shape[:3], x.shape[3] + 2 * pad)).zero_()
+        padded[..., pad:-pad] = x
+        x = padded
     return channels_last(x), replace(g, input=x.shape, padding=(g.padding[0], 0)), True
 
 

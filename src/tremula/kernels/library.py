@@ -62,7 +62,8 @@ def _open(build: Build, cache: Cache) -> ctypes.CDLL:
     with contextlib.suppress(OSError):  # It is absent, or was built for a newer system.
         return ctypes.CDLL(str(BUILT / name))
     try:
-        entry = cache.get_or_build(digest(name, compiler_version()), lambda at: build.run(at / name))
+        key = digest(name, compiler_version())
+        entry = cache.get_or_build(key, lambda folder: build.run(folder / name))
         return ctypes.CDLL(str(entry / name))
     except (OSError, PlanError) as error:
         raise BuildError(f"The kernels cannot be stored or loaded ({error}).") from error
