@@ -332,3 +332,15 @@ def test_collectives_inside_shared_layers(monkeypatch, steps):
         trainer.destroy()
     torch.testing.assert_close(*trained)
     assert most_places(steps[0]) >= 5
+
+
+def test_constants_that_are_conjugate_views():
+    z = torch.randn(3, 6, dtype=torch.cfloat).conj()
+    negative = z.imag
+
+    class Model(Classifier):
+        def forward(self, x, labels):
+            x = x * z.imag + z.real + (x * z).imag + z.conj().imag * z[0].imag + negative
+            return super().forward(x + z.resolve_conj().imag + z.mH.imag.T * 2, labels)
+
+    Run().check(Model(nn.Linear(6, 4)), Run().options())

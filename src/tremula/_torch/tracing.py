@@ -290,6 +290,10 @@ class Tracer(TorchDispatchMode):
                 return self.record(
                     aten.scalar_tensor.default, args[0].conjugate(), dtype=torch.cfloat
                 )
+            if op is aten._conj.default and not is_fake(args[0]) and args[0].is_conj():
+                with real_tensors():  # The caller counts on the mark, which a constant drops.
+                    unmarked = args[0].conj()
+                return self.dispatch(aten.alias.default, (self.constant(unmarked),), {})
             return self.dispatch(op, args, kwargs or {})
 
     def _literal(self, tensor: Tensor) -> Tensor:
