@@ -114,7 +114,7 @@ def _sums_in_place(layers: Sequence[Layer], banded: Sequence[bool], at: int) -> 
     if layer.method != Method.WINDOWS or layer.size < _SMALLEST_SUM_IN_PLACE:
         return False
     unfinished = (x for i, x in enumerate(layers) if banded.index(False, i) >= at)
-    return [name for x in unfinished for name in x.maps].count(layer.addend) == 1
+    return sum(name == layer.addend for x in unfinished for name in x.maps) == 1
 
 
 def _places(layers: Sequence[Layer], banded: Sequence[bool]) -> dict[int, range]:
