@@ -22,7 +22,7 @@ from tests.test_onnx.models import (
 )
 from tests.test_onnx.test_models import export
 from tremula.kernels import choice
-from tremula.onnx import ModelError
+from tremula.onnx import ModelError, backend
 from tremula.plan import Plan, Tuning
 
 MS = "com.microsoft"
@@ -199,7 +199,8 @@ CASES = [
 @pytest.mark.parametrize(("model", "inputs"), CASES)
 def test_operators_match_onnx_runtime(model, inputs):
     expected = oracle(model, inputs)
-    for results in (eagerly(model, inputs), run(model, inputs)):
+    served = backend.prepare(model).run(inputs)
+    for results in (eagerly(model, inputs), served, run(model, inputs)):
         if expected[0].dtype == np.uint8:  # A half may round either way.
             assert results[0].dtype == np.uint8
             np.testing.assert_allclose(results[0].astype(int), expected[0].astype(int), atol=1)

@@ -1,4 +1,4 @@
-"""The parts of a language model that would be many small calls for each token.
+"""The parts of a language model that PyTorch is slow at for one token.
 
 Every step of decoding has a new shape, so it is interpreted, and no row can serve it.
 """
@@ -12,14 +12,29 @@ from tremula.kernels.eager import can_call
 from tremula.kernels.library import Library, kernel_operator
 
 LIBRARY = Library("decoding.cpp")
+_LARGE_WEIGHT = 1 << 16
 
 
 def can_take(first: Tensor, *others: Tensor | None) -> bool:
-    """These kernels are for float32, and have no derivatives."""
+    """These kernels are for float32, and have no derivatives, so they need inference mode."""
     for x in (first, *others):
-        if x is None or x.dtype != torch.float32 or x.requires_grad or not x.is_cpu:
+        if x is None or x.dtype != torch.float32 or not x.is_cpu:
             return False
-    return can_call(LIBRARY, first)
+    return torch.is_inference_mode_enabled() and can_call(LIBRARY, first)
+
+
+def is_row_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether ``x @ weight`` is one row by a large matrix, which PyTorch is slow to read."""
+    if weight.dim() != 2 or weight.numel() < _LARGE_WEIGHT or not weight.is_contiguous():
+        return False
+    return x.shape[-1:] == (x.numel(),) == weight.shape[:1] and can_take(x, weight)
+
+
+@kernel_operator("(Tensor x, Tensor weight) -> Tensor")
+def row_product(x: Tensor, weight: Tensor) -> Tensor:
+    result = x.new_empty((*x.shape[:-1], weight.shape[1]))
+    LIBRARY.row_product(*weight.shape, x.contiguous(), weight.contiguous(), result)
+    return result
 
 
 @kernel_operator("(Tensor x, Tensor skip, Tensor gains, float epsilon) -> (Tensor, Tensor)")

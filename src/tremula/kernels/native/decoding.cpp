@@ -1,6 +1,6 @@
-// The parts of a language model that would be many small calls for each token.
+// The parts of a language model that PyTorch is slow at for one token.
 #include "functions.h"
-#include "threads.h"
+#include "matrices.h"
 
 namespace {
 constexpr double kFloatsPerThread = 1 << 14;
@@ -51,7 +51,34 @@ void attend(const float* query, const float* keys, const float* values, long len
     }
   }
 }
+
+// result += some numbers of x, times as many rows of the weights.
+template <int Count>
+INLINE void add_rows(const float* x, const float* weights, long columns, float* result) {
+  Vec factors[Count];
+  UNROLL for (int i = 0; i < Count; ++i) factors[i] = splat(x[i]);
+  for (long at = 0, left = columns; left > 0; at += kLanes, left -= kLanes) {
+    Vec total{};
+    UNROLL for (int i = 0; i < Count; ++i) {
+      __builtin_prefetch(weights + i * columns + at + (columns > 2048 ? 256 : Count * columns));
+      total += factors[i] * load(weights + i * columns + at, left);
+    }
+    store(result + at, load(result + at, left) + total, left);
+  }
+}
 }  // namespace
+
+// One row of x times the weights. Threads share the terms, so that each reads one run of memory.
+KERNEL row_product(long depth, long columns, const float* x, const float* weights, float* result) {
+  const Grid grid{1, 1, threads_for(1.0 * depth * columns, 4 * kFloatsPerThread)};
+  in_layers(grid, 1, columns, {result, columns}, [&](long, long layer, Result to) {
+    const Range own = share(depth, layer, grid.terms, 8);
+    std::memset(to.data, 0, 4 * columns);
+    long k = own.begin;
+    for (; k + 8 <= own.end; k += 8) add_rows<8>(x + k, weights + k * columns, columns, to.data);
+    for (; k < own.end; ++k) add_rows<1>(x + k, weights + k * columns, columns, to.data);
+  });
+}
 
 // Attention for one new token of each sample, with a cache that grows by that token.
 // A sample of `token` has the heads of its queries, then `groups` keys, then as many values. The

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tremula.kernels import decoding
 from tremula.onnx._node import Node
 from tremula.onnx._operators.common import as_type, restored, signed, widened
 from tremula.onnx._table import row
@@ -11,6 +12,8 @@ from tremula.onnx._table import row
 
 @row("MatMul")
 def matmul(node: Node, left: Tensor, right: Tensor) -> Tensor:
+    if decoding.is_row_product(left, right):
+        return decoding.row_product(left, right)
     return restored(torch.matmul(signed(left), signed(right)), left)
 
 
