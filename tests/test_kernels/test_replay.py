@@ -72,10 +72,8 @@ def test_an_output_layer_follows_each_call_s_labels(quickly, in_python):
             return (nn.functional.cross_entropy(self.layers(x), labels, reduction="sum"),)
 
     run = Run(calls=4)
-    assert (
-        "output layer with cross-entropy"
-        in run.check(Words(nn.Linear(6, 100_000)), run.options()).kernels
-    )
+    summary = run.check(Words(nn.Linear(6, 100_000)), run.options())
+    assert "output layer with cross-entropy" in summary.kernels
     assert len(in_python) > len(set(in_python))
 
 

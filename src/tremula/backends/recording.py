@@ -77,7 +77,8 @@ class Recorder:
     def _call(self, function: Any, arguments: Sequence[Any], passed: Sequence[Any]) -> None:
         before = list(map(self._contents, arguments))
         function(*passed)
-        integers, reals = [], []
+        integers: list[Words] = []
+        reals: Words = []
         for kind, x, given, held in zip(function.argtypes, arguments, passed, before, strict=True):
             if kind is ctypes.c_double:
                 reals += struct.unpack("q", struct.pack("d", x))

@@ -42,7 +42,7 @@ class Build:
     def run(self, target: Path) -> None:
         if (program := compiler()) is None:
             raise BuildError(MISSING)
-        command = [*program, SOURCES / self.source, *self._flags(), "-o", target]
+        command = [*program, str(SOURCES / self.source), *self._flags(), "-o", str(target)]
         done = subprocess.run(command, capture_output=True)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines() or [""]
