@@ -23,11 +23,11 @@ def session_of(finish):
     return training(SimpleNamespace(proto=builder.getModelProto(), loss=loss), anchors=ANCHORS)
 
 
-def scaled(builder, median, index):
-    return builder.aiGraphcore.scale([builder.aiOnnx.cast([median], "FLOAT")], 1.25)
+def mean(builder, median, index):
+    return builder.aiGraphcore.identityloss([median], popart.ReductionType.Mean)
 
 
-@pytest.mark.parametrize(("finish", "factor"), [(lambda _, x, i: x, 1), (scaled, 1.25)])
+@pytest.mark.parametrize(("finish", "factor"), [(lambda _, x, i: x, 1), (mean, 0.5)])
 def test_an_integer_has_its_gradient_truncated(finish, factor):
     x = torch.tensor(X, dtype=torch.float64, requires_grad=True)
     square = x * x
@@ -39,8 +39,13 @@ def test_an_integer_has_its_gradient_truncated(finish, factor):
 
 
 @pytest.mark.parametrize(
-    "finish", [lambda _, x, index: index, lambda builder, x, _: builder.aiOnnx.div([x, x])]
+    "finish",
+    [
+        lambda _, x, index: index,
+        lambda builder, x, _: builder.aiOnnx.div([x, x]),
+        lambda builder, x, _: builder.aiOnnx.cast([x], "FLOAT"),
+    ],
 )
-def test_an_index_or_a_quotient_passes_no_gradient(finish):
+def test_an_index_a_quotient_or_a_cast_passes_no_gradient(finish):
     with pytest.raises(popart.popart_exception, match="has no gradient"):
         session_of(finish)

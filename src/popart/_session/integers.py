@@ -14,6 +14,7 @@ from tremula.onnx import Graph, Node, Value
 from tremula.onnx.internal import Row, Step
 
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+_STOPS = ("Detach", "Cast")  # As in the SDK, a cast from or to an integer passes no gradient.
 _OPERATORS = """Add Sub Mul Neg Abs Sum Max Min MatMul ReduceSum ReduceMax ReduceMin ReduceMedian
     Identity IdentityLoss Nop Reshape Flatten Squeeze Unsqueeze Transpose Concat Slice"""
 _ARITHMETIC = frozenset(_OPERATORS.split())
@@ -22,11 +23,6 @@ _ARITHMETIC = frozenset(_OPERATORS.split())
 
 def _widen(node: Node, x: Tensor) -> Tensor:
     return x.double()
-
-
-def _joined(node: Node, result: Tensor, twin: Tensor) -> Tensor:
-    """The result's value, with the twin's gradient."""
-    return result + (twin - twin.detach()).to(result.dtype)
 
 
 def _double(value: Value) -> Value:
@@ -44,7 +40,7 @@ def with_integer_gradients(graph: Graph, watched: Sequence[str], loss: str) -> G
         return graph
     needed = {graph.named[loss]}
     for step in reversed(graph.steps):
-        if step.node.op_type != "Detach" and needed.intersection(step.outputs):
+        if step.node.op_type not in _STOPS and needed.intersection(step.outputs):
             needed.update(step.operands())
     steps: list[Step] = []
     twins: dict[Value, Value] = {}
@@ -57,24 +53,17 @@ def with_integer_gradients(graph: Graph, watched: Sequence[str], loss: str) -> G
 
     for step in graph.steps:
         operands, kind = step.operands(), step.node.op_type
-        if kind == "Detach" or wanted.isdisjoint(operands) or needed.isdisjoint(step.outputs):
+        if kind in _STOPS or wanted.isdisjoint(operands) or needed.isdisjoint(step.outputs):
             steps.append(step)
             continue
         result, *others = step.outputs
-        if step.guard is not None or not needed.isdisjoint(others):
+        if kind not in _ARITHMETIC or step.guard is not None or not needed.isdisjoint(others):
             return graph
-        if kind == "Cast" and result.dtype.is_floating_point:
-            plain, source = Value(result.tensor), twin(operands[0], step)
-            steps.append(replace(step, outputs=(plain,)))
-            steps.append(Step(Row(_joined), step.node, (plain, source), (result,)))
-        elif kind in _ARITHMETIC:
-            inputs = tuple(twin(x, step) if x and x in operands else x for x in step.inputs)
-            twins[result] = _double(result)
-            outputs = (twins[result], *(Value(x.tensor) for x in others))
-            steps += [step, replace(step, inputs=inputs, outputs=outputs)]
-            wanted.add(result)
-        else:
-            return graph
+        inputs = tuple(twin(x, step) if x and x in operands else x for x in step.inputs)
+        twins[result] = _double(result)
+        outputs = (twins[result], *(Value(x.tensor) for x in others))
+        steps += [step, replace(step, inputs=inputs, outputs=outputs)]
+        wanted.add(result)
     names = {
         n: twins[x] for n in (*watched, loss) if (x := graph.named[n]) in twins and x in wanted
     }
