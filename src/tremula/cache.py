@@ -15,7 +15,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -126,6 +126,16 @@ class Cache:
                 shutil.rmtree(draft, ignore_errors=True)
             self.trim(limit)  # Spares this entry, whose lock is held.
             return entry
+
+    @contextlib.contextmanager
+    def turn(self, key: str) -> Iterator[None]:
+        """One process at a time, if the folder can be written. Sharing a turn costs only time."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self.create()
+                lock = stack.enter_context(self._lock(f"{key}.turn"))
+                stack.callback(Path(lock.lock_file).unlink, missing_ok=True)
+            yield
 
     def create(self) -> None:
         """Private, like a parent that it makes: whoever may write there could swap the code."""

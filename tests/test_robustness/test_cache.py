@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import stat
+import time
 
 import pytest
 import torch
@@ -142,3 +143,17 @@ def test_our_files_are_private_whatever_the_umask(tmp_path, monkeypatch):
     assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o77] == []
     assert list((tmp_path / "pool").iterdir())
     assert list((tmp_path / "off-chip/tremula").iterdir()) == []  # Its file has no name.
+
+
+def test_processes_take_turns_and_leave_no_file(cache, tmp_path):
+    log = tmp_path / "log"
+
+    def work():
+        with cache.turn(digest("model")):
+            for mark in "()":
+                with log.open("a") as file:
+                    file.write(mark)
+                time.sleep(0.1)
+
+    assert [status(child) for child in [fork(work) for _ in range(3)]] == [0] * 3
+    assert log.read_text() == "()()()" and not list(cache.folder.iterdir())

@@ -88,7 +88,7 @@ class Device:
         """Compile for the devices that the model has, or would have."""
         try:
             self._claim.attach(executable)
-            executable.compile()
+            executable.compile(logger.debug)
         finally:
             if not self.attached:
                 self._claim.detach()

@@ -321,6 +321,11 @@ class PoplarExecutor(timing.Latencies):
         if compiled.device.attached:
             raise create_error("Device is already attached")
         compiled.device.attach(compiled.executable)
+        # The SDK's lines for what virtual IPUs take up again. On a CPU, nothing has to move.
+        seed, position = compiled.executable.rng_state
+        logger.debug("Setting random seed to: %d. Setting RNG state to: %d", seed, position)
+        if self._training:
+            logger.debug("Writing optimiser state tensors from host to IPU memory.")
         self.copyWeightsToDevice()
         self._restore_optimizer_state()
 
@@ -334,6 +339,8 @@ class PoplarExecutor(timing.Latencies):
         # Reading a sharded state needs every process, but one may detach alone.
         if self._binding is not None and compiled.plan.processes == 1:
             self._binding.fetch_state()
+        seed, position = compiled.executable.rng_state
+        logger.debug("Reading random seed: %d. Reading RNG state: %d", seed, position)
         compiled.device.detach()
 
     # Private names that libraries built on the SDK read

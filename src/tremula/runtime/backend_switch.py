@@ -4,10 +4,12 @@ Compiling begins once running directly has lost as much time as compiling will c
 beside training. The code takes over after a ``Trial``. All processes switch at the same call.
 """
 
+import contextlib
 import functools
+import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ from tremula.runtime.compile_costs import Costs
 from tremula.toolchain import MISSING, compiler, warn_once
 from tremula.transforms.routine import Routine
 
+Log = Callable[[str], None]
 _LEAST_GAIN = 0.03
 """Of a step, by the estimate. Below it, compiled code is not even tried."""
 _MARKED_GAIN = 0.15
@@ -107,12 +110,21 @@ class BackendSwitch:
         elif is_repaid and self._may_compile:
             self._start(beside=True)
 
-    def compile(self) -> None:
+    def compile(self, log: Log) -> None:
         """Wait for the code now, unless the back end is ``auto`` and would gain little."""
         if self._may_compile:
             self._agree()
             if self._pinned or self._costs.saving >= _MARKED_GAIN * self._costs.remainder:
-                self._compile_now()
+                with self._turn(log) if self._agreement.alone else contextlib.nullcontext():
+                    self._compile_now()
+
+    @contextlib.contextmanager
+    def _turn(self, log: Log) -> Iterator[None]:
+        """Of separate jobs that share a cache and a model, only the first starts compilers."""
+        with self._cache.turn(self._outline):
+            log(f"Executable cache file locked by process {os.getpid()}")
+            yield
+            log(f"Process {os.getpid()} released the cache lock")
 
     @functools.cached_property
     def _costs(self) -> Costs:

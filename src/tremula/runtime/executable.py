@@ -14,6 +14,7 @@ from tremula.graph import Key, at_least_float
 from tremula.plan import Group, Plan
 from tremula.program import LOSS, Program
 from tremula.runtime import mesh
+from tremula.runtime.backend_switch import Log
 from tremula.runtime.observer import Observer
 from tremula.runtime.runner import Runner
 from tremula.runtime.state import State, plain_tensors
@@ -69,10 +70,10 @@ class Executable:
                 torch.cuda.empty_cache()  # PyTorch would keep the freed blocks.
         self._attached = False
 
-    def compile(self) -> None:
+    def compile(self, log: Log = lambda _: None) -> None:
         """Compile now, unless the back end is ``direct``, or is ``auto`` and would gain little."""
         runners = self._runners
-        self._mesh.each(lambda rank: runners[rank].kernels.compile())
+        self._mesh.each(lambda rank: runners[rank].kernels.compile(log))
         if self.observer is not None:
             self.observer.compiled(self)
 
