@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import poptorch
-from tests.test_sweep.sweep import OPERATORS, sweep
+from tests.test_sweep.sweep import OPERATORS, cases_of, outcomes, sweep
 
 SEED = int(os.environ.get("TREMULA_SWEEP_SEED", "0"))
 DRAWN = random.Random(SEED).sample(sorted(OPERATORS), 24)
@@ -23,8 +23,8 @@ WHOLE_BATCH = [
 ONCE_WRONG = ["as_strided_scatter", "native_batch_norm"]
 
 
-def assert_none_is_wrong(outcomes):
-    assert [(str(case), why) for case, (end, why) in outcomes if end in ("wrong", "error")] == []
+def assert_none_is_wrong(ends):
+    assert [(str(case), why) for case, (end, why) in ends if end in ("wrong", "error")] == []
 
 
 @pytest.mark.parametrize("name", [*DRAWN, *WHOLE_BATCH, *ONCE_WRONG])
@@ -34,9 +34,16 @@ def test_an_operator_means_what_it_does_in_eager_pytorch(name):
 
 def test_operators_under_inductor():
     """A quantile gathers and scatters with one index, which needs one of our patches."""
-    outcomes = list(sweep([*DRAWN[:5], "quantile"], "inductor", samples=1, seed=SEED))
-    assert outcomes
-    assert_none_is_wrong(outcomes)
+    ends = list(sweep([*DRAWN[:5], "quantile"], "inductor", samples=1, seed=SEED))
+    assert ends
+    assert_none_is_wrong(ends)
+
+
+def test_an_update_that_waits_inside_a_fused_loop():
+    """Distances between weights need another of our patches."""
+    cases = cases_of("nn.functional.triplet_margin_with_distance_loss", torch.float32, 3, 0)
+    swapped = [c for c in cases if "'swap': True, 'distance_function': Pair" in str(c)]
+    assert outcomes(swapped[:1], "inductor") == [("right", "")]
 
 
 def test_as_strided_scatter_has_the_gradient_of_its_formula():

@@ -15,7 +15,13 @@ _MOST_KEYS = 1024
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     boxing = _lists_of_sizes() if versions.RELEASE >= (2, 13) else contextlib.nullcontext()
-    with versions.compiling(), boxing, _stored_keys(), _indices_declared_before_use():
+    with (
+        versions.compiling(),
+        boxing,
+        _stored_keys(),
+        _indices_declared_before_use(),
+        _users_that_do_not_read(),
+    ):
         yield
 
 
@@ -69,3 +75,15 @@ def _indices_declared_before_use() -> Iterator[None]:
 
     with mock.patch.object(CppVecKernel, "_load_or_store_non_contiguous", load_or_store):
         yield
+
+
+def _users_that_do_not_read() -> contextlib.AbstractContextManager[object]:
+    """Fusing outer loops raises for a buffer's user that only waits for it. Leave that buffer."""
+    from torch._inductor.loop_body import LoopBody
+
+    original = LoopBody.get_read_expr
+
+    def index_read(body: Any, buffer: str) -> Any:
+        return original(body, buffer) if body.get_all_read_expr(buffer) else None
+
+    return mock.patch.object(LoopBody, "get_read_expr", index_read)
