@@ -324,7 +324,7 @@ class PoplarExecutor(timing.Latencies):
         # The SDK's lines for what virtual IPUs take up again. On a CPU, nothing has to move.
         seed, position = compiled.executable.rng_state
         logger.debug("Setting random seed to: %d. Setting RNG state to: %d", seed, position)
-        if self._training:
+        if isinstance(self._optimizer, optim.Optimizer) and not self._optimizer.ipu_state_is_dirty:
             logger.debug("Writing optimiser state tensors from host to IPU memory.")
         self.copyWeightsToDevice()
         self._restore_optimizer_state()
