@@ -21,7 +21,8 @@ test-kernels: install
 OLDEST := .venv/oldest
 OLDEST_TESTS = tests/test_promises tests/test_cuda tests/test_compile/test_calls.py \
 	$(addprefix tests/test_engine/test_,versions.py precision.py compiling.py loops.py calls.py) \
-	tests/test_kernels/test_attention_forms.py tests/test_poptorch/test_operators.py
+	tests/test_kernels/test_attention_forms.py tests/test_kernels/test_replay.py \
+	tests/test_poptorch/test_operators.py
 
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(abspath $(OLDEST)) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 \

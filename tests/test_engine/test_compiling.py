@@ -114,6 +114,7 @@ def assert_trains_compiled(model):
 def test_inductor_with_its_known_faults_and_an_operator_that_only_this_process_has(cache):
     def function(x):
         x = overhanging(x * rolled(x.detach()[0, 0], [1, 2])[1])
+        x = F.interpolate(x, scale_factor=1.7) * x.detach().clone()[0, 0, 1].resize_(1)
         return F.interpolate(x, scale_factor=1.7, mode="bilinear")
 
     assert_trains_compiled(Awkward(function))

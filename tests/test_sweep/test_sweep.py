@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,6 +31,20 @@ def assert_none_is_wrong(ends):
 @pytest.mark.parametrize("name", [*DRAWN, *WHOLE_BATCH, *ONCE_WRONG])
 def test_an_operator_means_what_it_does_in_eager_pytorch(name):
     assert_none_is_wrong(sweep([name], samples=2 if name in DRAWN else 5, seed=SEED))
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.parametrize(
+    "loss", ["huber_loss", "smooth_l1_loss", "soft_margin_loss", "mse_loss", "binary_cross_entropy"]
+)
+def test_a_loss_between_a_weight_and_a_micro_batch(loss, shared, capfd):
+    cases = cases_of(f"nn.functional.{loss}", torch.float32, 4, 0)
+    cases = [
+        replace(c, shared={shared}) for c in cases if c.lanes[0][0].shape == c.lanes[0][1].shape
+    ]
+    capfd.readouterr()
+    assert {end for end, _ in outcomes(cases, "direct")} == {"right"}
+    assert "resized" not in capfd.readouterr().err
 
 
 def test_operators_under_inductor():

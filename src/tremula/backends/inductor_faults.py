@@ -11,9 +11,19 @@ from tremula.kernels.rows import arguments
 
 aten = torch.ops.aten
 
+
+def _has_other_scales(a: dict[str, Any]) -> bool:
+    axes = zip((a["scales_h"], a["scales_w"]), a["input_size"][2:], a["output_size"], strict=True)
+    return any(scale and scale * size != result for scale, size, result in axes)
+
+
 _FAULTY: dict[Any, Callable[[dict[str, Any]], bool]] = {
     # A window that overhangs the input is divided by its full size.
     **dict.fromkeys((aten.avg_pool2d_backward, aten.avg_pool3d_backward), lambda a: a["ceil_mode"]),
+    # It goes by the sizes, and ignores the scale.
+    aten.upsample_nearest2d_backward: _has_other_scales,
+    # They read a view from the start of its memory.
+    **dict.fromkeys((aten.resize, aten.resize_as), lambda a: True),
 }
 
 _COMMON = {

@@ -114,6 +114,15 @@ def _attention(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> tuple[Value] |
     return (_joined(lanes, attend, *operands),)
 
 
+def _paired_loss(lanes: Lanes, node: fx.Node, a: dict[str, Any]) -> Value | None:
+    """Its backward pass takes the shape of one operand for both, so both need lanes."""
+    first, second, *rest = a.values()
+    if len(laned_in((first, second))) != 1:
+        return None
+    operator: Any = node.target
+    return lanes.map(operator, Laned(lanes.spread(first)), Laned(lanes.spread(second)), *rest)
+
+
 def _only_first_result_used(node: fx.Node) -> bool:
     return all(user.args[1] == 0 for user in node.users)
 
@@ -124,4 +133,9 @@ RULES: dict[Any, Callable[[Lanes, fx.Node, dict[str, Any]], Any]] = {
     aten.native_batch_norm.default: _fixed_batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     primitives.batch_norm.default: _batch_norm,
+    aten.binary_cross_entropy.default: _paired_loss,
+    aten.mse_loss.default: _paired_loss,
+    aten.huber_loss.default: _paired_loss,
+    aten.smooth_l1_loss.default: _paired_loss,
+    aten.soft_margin_loss.default: _paired_loss,
 }
