@@ -72,7 +72,7 @@ def test_options_reach_the_plan(tmp_path):
     assert plan.recompute and plan.stochastic_rounding and plan.check_floats
     assert plan.optimizer_location == Location(True, True, 5)
     assert plan.weight_location == Location()
-    assert plan.tuning == Tuning("direct", 2, 7, False, str(tmp_path))
+    assert plan.tuning == Tuning("direct", 2, 7, False, str(tmp_path / "tremula"))
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_logging_and_caching_from_the_environment(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
     )
-    assert done.stdout.strip() == cache and "poptorch::python" not in done.stderr
+    assert done.stdout.strip() == f"{cache}/tremula" and "poptorch::python" not in done.stderr
     assert "[info] POPTORCH_CACHE_DIR is set" in log.read_text()
     assert "[debug]" not in log.read_text()
 
