@@ -75,13 +75,16 @@ class Recorder:
         self._operations.append([kind, 0, *each(self._view, tensors), 0, 0])
 
     def _call(self, function: Any, arguments: Sequence[Any], passed: Sequence[Any]) -> None:
-        before = list(map(self._contents, arguments))
+        pairs = zip(function.argtypes, arguments, strict=True)
+        before = [self._contents(x) if kind is ctypes.c_void_p else [] for kind, x in pairs]
         function(*passed)
         integers: list[Words] = []
         reals: Words = []
         for kind, x, given, held in zip(function.argtypes, arguments, passed, before, strict=True):
             if kind is ctypes.c_double:
                 reals += struct.unpack("q", struct.pack("d", x))
+            elif kind is ctypes.c_int64:
+                integers.append([-1, int(x), 0, 0])
             else:
                 number = given if isinstance(given, int) else 0
                 word = self._pointer(x) if number and isinstance(x, Tensor) else [-1, number]
@@ -91,8 +94,8 @@ class Recorder:
         self._operations.append([_Kind.CALL, address, 0, *each(list, integers), len(reals), *reals])
 
     def _contents(self, argument: Any) -> Words:
-        """Of an array or a structure. Other arguments have none."""
-        if argument is None or isinstance(argument, Tensor | int | float):
+        """Of an array or a structure. Other pointers have none."""
+        if argument is None or isinstance(argument, Tensor | int):
             return [0]
         data = bytes(getattr(argument, "_obj", argument))  # That is what ``byref`` points to.
         return each(self._word, memoryview(data + bytes(-len(data) % 8)).cast("q"))
