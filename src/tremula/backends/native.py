@@ -16,11 +16,12 @@ from tremula.backends import replay
 from tremula.backends.encoding import Encoder
 from tremula.cache import Cache, digest
 from tremula.graph import Key
+from tremula.kernels.sources import with_headers
 from tremula.toolchain import compiler
 from tremula.transforms.routine import Routine
 from tremula.transforms.schedule import Make, Schedule, walk
 
-_SOURCE, *_HEADERS = map(Path(__file__).with_name, ("interpreter.cpp", "handles.h", "replay.h"))
+_SOURCE = Path(__file__).with_name("interpreter.cpp")
 
 
 @functools.cache
@@ -36,7 +37,7 @@ def _driver(cache: Cache) -> ctypes.PyDLL:
 
     # A PyDLL keeps the interpreter's lock, which the driver releases itself, and raises
     # whatever Python exception a function sets.
-    key = digest([path.read_text() for path in (_SOURCE, *_HEADERS)])
+    key = digest(with_headers(_SOURCE))
     library = ctypes.PyDLL(str(cache.get_or_build(key, build) / "interpreter.so"))
     pointer, count, python = ctypes.c_void_p, ctypes.c_int64, ctypes.py_object
     for function, arguments, result in (

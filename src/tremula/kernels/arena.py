@@ -37,7 +37,7 @@ class Arena:
         futures.wait([self._loading], _SECONDS_TO_LOAD)
 
     def __enter__(self) -> None:
-        # A failure is silent, as the kernels and the compiler warn of its cause.
+        # If it cannot be built, malloc serves, which costs only page faults.
         if not self._ready and self._loading.done() and not self._loading.exception():
             weakref.finalize(self, LIBRARY.trim).atexit = False
             self._ready = True

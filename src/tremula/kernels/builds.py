@@ -1,6 +1,6 @@
 """Builds kernels' libraries while the model that wants them is still being traced."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TypeVar
@@ -9,7 +9,7 @@ import torch
 
 from tremula.cache import Cache
 from tremula.kernels.library import Library, load_all
-from tremula.toolchain import compiler
+from tremula.toolchain import compiler, warn_once
 
 Result = TypeVar("Result")
 _aside: ContextVar[tuple[ThreadPoolExecutor, dict[Library, Future[None]]] | None] = ContextVar(
@@ -26,6 +26,11 @@ def require(libraries: Iterable[Library], cache: Cache | None) -> dict[Library, 
         if library not in started:
             started[library] = pool.submit(library.load, cache)
     return {}
+
+
+def warn_of(failures: Mapping[Library, str]) -> None:
+    if failures:
+        warn_once(next(iter(failures.values())), "PyTorch's own operators run, more slowly.")
 
 
 def with_builds_aside(trace: Callable[[], Result]) -> Result:

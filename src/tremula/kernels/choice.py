@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from tremula._torch.tracing import Tracer
 from tremula.cache import Cache
 from tremula.graph import Apply, Graph, Key, Spec, add_call, ancestors, is_view, map_operands, value
-from tremula.kernels.builds import require
+from tremula.kernels.builds import require, warn_of
 from tremula.kernels.frozen import frozen_nodes
 from tremula.kernels.registry import ROWS
 from tremula.kernels.rows import Match, Row, Site, Stage
@@ -87,8 +87,7 @@ class Chooser:
     def _buildable(self, rows: Sequence[Row]) -> list[Row]:
         failures = require((each for row in rows for each in row.libraries), self.cache)
         self.hindered |= bool(failures)
-        if failures:
-            warn_once(next(iter(failures.values())), "PyTorch's own operators run, more slowly.")
+        warn_of(failures)
         return [row for row in rows if failures.keys().isdisjoint(row.libraries)]
 
 

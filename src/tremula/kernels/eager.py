@@ -5,9 +5,9 @@ import functools
 from torch import Tensor
 
 from tremula.capture import is_capturing
+from tremula.kernels.builds import warn_of
 from tremula.kernels.library import Library, load_all
 from tremula.plan import Tuning
-from tremula.toolchain import warn_once
 
 
 def can_call(library: Library, x: Tensor) -> bool:
@@ -20,6 +20,5 @@ def _loads(library: Library) -> bool:
     if not Tuning().kernels:
         return False
     failures = load_all([library], None)
-    for reason in failures.values():
-        warn_once(reason, "PyTorch's own operators run, more slowly.")
+    warn_of(failures)
     return not failures

@@ -35,7 +35,8 @@ class Build:
 
     def file_name(self) -> str:
         """It changes with the code, the flags and ``CXX``."""
-        settings = (os.environ.get("CXX") or None, self._flags(), _with_headers(self.source, {}))
+        code = with_headers(SOURCES / self.source)
+        settings = (os.environ.get("CXX") or None, self._flags(), code)
         key = hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
         return f"{Path(self.source).stem}-{self.instructions}-{key}.so"
 
@@ -53,9 +54,11 @@ class Build:
         return [*_FLAGS, *INSTRUCTIONS[self.instructions], *self.flags]
 
 
-def _with_headers(name: str, found: dict[str, str]) -> dict[str, str]:
-    if name not in found:
-        found[name] = (SOURCES / name).read_text()
-        for header in re.findall(r'#include "(.+)"', found[name]):
-            _with_headers(header, found)
+def with_headers(path: Path, found: dict[str, str] | None = None) -> dict[str, str]:
+    """By name, the text of a file and of all that it includes from its own folder."""
+    found = {} if found is None else found
+    if path.name not in found:
+        found[path.name] = path.read_text()
+        for header in re.findall(r'#include "(.+)"', found[path.name]):
+            with_headers(path.with_name(header), found)
     return found
